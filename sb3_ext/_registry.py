@@ -1,0 +1,38 @@
+"""The table of algorithms. The package's exports, the Zoo, the command line and the contract suite all read it."""
+
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """One ``--algo``. Its parts are named and not imported, so that reading the table costs nothing.
+
+    :param family: The folder that holds it. ``views.py`` there draws what ``sb3-ext inspect`` shows.
+    """
+
+    name: str
+    class_name: str
+    family: str
+
+    @property
+    def cls(self) -> Any:
+        return pkgutil.resolve_name(f"sb3_ext.{self.family}:{self.class_name}")
+
+    @property
+    def hyperparams(self) -> Path:
+        # Inside the package when installed from a wheel, beside it in a checkout.
+        package = Path(__file__).parent
+        root = package if (package / "hyperparams").is_dir() else package.parent
+        return root / "hyperparams" / f"{self.name}.yml"
+
+
+ALGORITHMS = {
+    row.name: row
+    for row in (
+        Algorithm("hmbsac", "HMBSAC", "hmbsac"),
+        Algorithm("mbsac", "MBSAC", "hmbsac"),
+    )
+}

@@ -1,0 +1,101 @@
+"""The state of a vectorised environment, wherever its copies run."""
+
+import atexit
+import signal
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+
+from sb3_ext.checkpoint.layers import capture_layer, layer_name, restore_layer
+from sb3_ext.checkpoint.plain import capture_generators, restore_generators
+from sb3_ext.checkpoint.store import CheckpointError
+
+
+def _apply(env: gym.Env, function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(env, *arguments)
+
+
+# A VecEnv can only call methods that its environments already have. A worker process imports this module when it
+# unpickles one of the functions below, and so has this one by the time it is looked up.
+gym.Env._sb3_ext_apply = _apply  # type: ignore[attr-defined]
+
+
+def _layers(outermost: Any) -> Iterator[Any]:
+    """The wrappers from the outside in, and then what they wrap."""
+    yield outermost
+    if isinstance(outermost, gym.Wrapper | VecEnvWrapper):
+        yield from _layers(outermost.env if isinstance(outermost, gym.Wrapper) else outermost.venv)
+
+
+def _describe(env: gym.Env) -> list[str]:
+    return [layer_name(layer) for layer in _layers(env)]
+
+
+def _capture_copy(env: gym.Env, in_worker: bool) -> dict[str, Any]:
+    return {
+        "layers": [capture_layer(layer) for layer in _layers(env)],
+        "generators": capture_generators() if in_worker else None,
+    }
+
+
+def _restore_copy(env: gym.Env, state: dict[str, Any]) -> None:
+    for layer, saved in zip(_layers(env), state["layers"], strict=True):
+        restore_layer(layer, saved)
+    if state["generators"] is not None:
+        restore_generators(state["generators"])
+
+
+def capture_env(env: VecEnv) -> dict[str, Any]:
+    """Everything that can be captured. ``missing`` names the layers whose state is not all there."""
+    *wrappers, base = _layers(env)
+    state: dict[str, Any] = {
+        "n_envs": env.num_envs,
+        "wrappers": [capture_layer(wrapper) for wrapper in wrappers],
+        "copies": [],
+    }
+    if isinstance(base, DummyVecEnv | SubprocVecEnv):
+        state["copies"] = base.env_method("_sb3_ext_apply", _capture_copy, isinstance(base, SubprocVecEnv))
+        state["pending_reset"] = base._seeds, base._options
+    else:
+        state["wrappers"].append(capture_layer(base))
+    layers = state["wrappers"] + [layer for copy in state["copies"] for layer in copy["layers"]]
+    return state | {"missing": sorted({layer["name"] for layer in layers if not layer["exact"]})}
+
+
+def restore_env(env: VecEnv, state: dict[str, Any]) -> None:
+    """Put a newly built environment into a captured state."""
+    *wrappers, base = _layers(env)
+    has_copies = isinstance(base, DummyVecEnv | SubprocVecEnv)
+    outer = wrappers if has_copies else [*wrappers, base]
+    built = [[layer_name(layer) for layer in outer], *(base.env_method("_sb3_ext_apply", _describe) if has_copies else [])]
+    saved = [[layer["name"] for layer in layers] for layers in (state["wrappers"], *(c["layers"] for c in state["copies"]))]
+    if (env.num_envs, built) != (state["n_envs"], saved):
+        raise CheckpointError(
+            f"The run had {state['n_envs']} environments built as {saved[:2]}, but these are {env.num_envs} built as "
+            f"{built[:2]}. Resume with the same environment, or warm-start on a changed one."
+        )
+    env.reset()
+    for layer, layer_state in zip(outer, state["wrappers"], strict=True):
+        restore_layer(layer, layer_state)
+    for index, copy in enumerate(state["copies"]):
+        base.env_method("_sb3_ext_apply", _restore_copy, copy, indices=index)
+    if has_copies:
+        base._seeds, base._options = state["pending_reset"]
+
+
+def _ignore_signals(env: gym.Env, ignore: bool) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN if ignore else signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if ignore else signal.SIG_DFL)
+
+
+def shield_workers(env: VecEnv, shield: bool) -> None:
+    """Ctrl-C and schedulers signal every process of a job, and the workers must outlive that to be checkpointed."""
+    base = env.unwrapped
+    if isinstance(base, SubprocVecEnv) and not base.closed and not base.waiting:
+        base.env_method("_sb3_ext_apply", _ignore_signals, shield)
+        if shield:
+            # If training ends in an exception, the interpreter's exit would wait for ever on the SIGTERM it sends them.
+            for process in base.processes:
+                atexit.register(process.kill)

@@ -1,0 +1,94 @@
+"""The state of one layer of an environment: a wrapper, a vectorised wrapper or the task itself."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor
+
+from sb3_ext.checkpoint.plain import has_protocol, is_plain
+
+# Tasks known to keep all their state in attributes. Any other may hold a handle to a simulator that looks like a number.
+_KNOWN_TASKS = (
+    "gymnasium.envs.classic_control.",
+    "gymnasium.envs.mujoco.",
+    "gymnasium.envs.toy_text.",
+    "stable_baselines3.common.envs.",
+    "sb3_ext.envs.",
+)
+# Links, configuration and rendering: rebuilt with the environment, never part of its state.
+_NOT_STATE = {
+    *("env", "venv", "spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "class_attributes"),
+    *("metadata", "_metadata", "render_mode", "fullpath", "results_writer", "t_start"),
+    *("screen", "clock", "surf", "window", "window_surface", "mujoco_renderer"),
+}
+# Tasks read these before they step, and MuJoCo leaves them one substep behind the state that would recompute them.
+_LAGGING_FIELDS = ("xpos", "xquat", "xmat", "xipos", "ximat", "site_xpos", "site_xmat", "geom_xpos", "subtree_com")
+
+
+def layer_name(layer: Any) -> str:
+    # Importing the Zoo swaps TimeLimit for its own subclass.
+    return type(layer).__name__.removeprefix("Patched")
+
+
+def _is_mujoco(layer: Any) -> bool:
+    return type(vars(layer).get("data")).__name__ == "MjData"
+
+
+def capture_layer(layer: Any) -> dict[str, Any]:
+    """The layer's state; ``exact`` tells whether that is all of it."""
+    state: dict[str, Any] = {"name": layer_name(layer), "attributes": {}}
+    if has_protocol(layer):
+        if isinstance(layer, gym.Env):
+            state["attributes"] = {name: value for name, value in vars(layer).items() if name.startswith("_np_random")}
+        return state | {"exact": True, "own": layer.get_checkpoint_state()}
+    is_known = any(f"{cls.__module__}.".startswith(_KNOWN_TASKS) for cls in type(layer).__mro__)
+    if not is_known and not isinstance(layer, gym.Wrapper | VecEnvWrapper):
+        return state | {"exact": False}
+
+    attributes = {name: value for name, value in vars(layer).items() if name not in _NOT_STATE and not callable(value)}
+    if _is_mujoco(layer):
+        state["physics"] = _capture_physics(attributes.pop("model"), attributes.pop("data"))
+    if isinstance(layer, Monitor | VecMonitor):
+        writer = layer.results_writer
+        state["monitor"] = time.time() - layer.t_start, writer and Path(writer.file_handler.name).read_bytes()
+    state["attributes"] = {name: value for name, value in attributes.items() if is_plain(value)}
+    return state | {"exact": len(state["attributes"]) == len(attributes)}
+
+
+def restore_layer(layer: Any, state: dict[str, Any]) -> None:
+    vars(layer).update(state["attributes"])
+    if "own" in state:
+        layer.set_checkpoint_state(state["own"])
+    if "physics" in state:
+        _restore_physics(layer.model, layer.data, state["physics"])
+    if "monitor" in state:
+        elapsed, rows = state["monitor"]
+        layer.t_start = time.time() - elapsed
+        if layer.results_writer is not None and rows is not None:
+            # Building the environment has emptied the file, or it holds episodes from after the checkpoint.
+            file = layer.results_writer.file_handler
+            file.seek(0)
+            file.truncate()
+            file.buffer.write(rows)
+            file.flush()
+
+
+def _capture_physics(model: Any, data: Any) -> dict[str, np.ndarray]:
+    import mujoco
+
+    signature = mujoco.mjtState.mjSTATE_INTEGRATION
+    integration = np.empty(mujoco.mj_stateSize(model, signature))
+    mujoco.mj_getState(model, data, integration, signature)
+    return {"integration": integration} | {name: getattr(data, name).copy() for name in _LAGGING_FIELDS}
+
+
+def _restore_physics(model: Any, data: Any, state: dict[str, np.ndarray]) -> None:
+    import mujoco
+
+    mujoco.mj_setState(model, data, state["integration"], mujoco.mjtState.mjSTATE_INTEGRATION)
+    for name in _LAGGING_FIELDS:
+        getattr(data, name)[:] = state[name]

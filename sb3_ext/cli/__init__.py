@@ -1,0 +1,46 @@
+"""The ``sb3-ext`` command. Each subcommand's module imports the heavy libraries only when it runs."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+from sb3_ext import __version__
+
+COMMANDS = ("train", "resume", "sweep", "report", "inspect")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("sb3-ext", description="Resumable runs, sweeps and reports for the RL Zoo.")
+    parser.add_argument("--version", action="version", version=f"sb3-ext {__version__}")
+    parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
+    parser.add_argument("--stop-with-stdin", action="store_true", help=argparse.SUPPRESS)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    modules = {name: importlib.import_module(f"sb3_ext.cli.{name}") for name in COMMANDS}
+    for name, module in modules.items():
+        module.configure(
+            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, add_help=name != "train")
+        )
+    args, args_left = parser.parse_known_args(argv)
+    if args_left and args.command != "train":
+        parser.error(f"unrecognized arguments: {' '.join(args_left)}")
+    args.zoo_flags = args_left
+    if args.stop_with_stdin:
+        threading.Thread(target=_stop_with_stdin, daemon=True).start()
+    try:
+        modules[args.command].run(args)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (ValueError, OSError, ImportError, RuntimeError, AssertionError) as error:
+        if args.traceback:
+            raise
+        sys.exit(f"sb3-ext {args.command}: {error}")
+
+
+def _stop_with_stdin() -> None:
+    """A sweep holds its runs' input open. When it or its Ray worker dies, they save and stop instead of living on."""
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)

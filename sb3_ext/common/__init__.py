@@ -1,0 +1,1 @@
+"""Code that more than one algorithm family builds on."""

@@ -1,0 +1,183 @@
+"""Mixins that make an SB3 algorithm safe to kill and to continue. Ours inherit them; ``safeguarded`` lends them to others."""
+
+import functools
+import glob
+import io
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq
+from stable_baselines3.common.utils import configure_logger
+
+from sb3_ext.common.files import atomic_write
+from sb3_ext.common.guards import FiniteGuard
+from sb3_ext.common.replay import close_episodes, n_transitions
+
+ModelPath = str | Path | io.BufferedIOBase
+SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicySafeguards")
+
+
+class Safeguards(BaseAlgorithm):
+    """Atomic saves, a stop at the first NaN, and a ``learn(reset_num_timesteps=False)`` that carries on."""
+
+    # The step count at which schedules end. They hold their final values beyond it.
+    _schedule_horizon: int = 0
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        if reset_num_timesteps or self.num_timesteps == 0:
+            self._schedule_horizon = total_timesteps
+            self._current_progress_remaining = 1.0
+        else:
+            self._schedule_horizon = self._schedule_horizon or self._total_timesteps
+            if total_timesteps > max(self._schedule_horizon - self.num_timesteps, 0) and self.lr_schedule(0.0) == 0:
+                warnings.warn(
+                    f"The learning rate's schedule ends at 0 at step {self._schedule_horizon}, so nothing is learned after "
+                    "that. To learn more, warm-start from the saved model with a new learning_rate.",
+                    stacklevel=3,
+                )
+        custom_logger = self._custom_logger
+        if not custom_logger and not reset_num_timesteps:
+            self.set_logger(self._continued_logger(tb_log_name))
+        try:
+            return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        finally:
+            self._custom_logger = custom_logger
+
+    def _continued_logger(self, tb_log_name: str) -> Logger:
+        # SB3 would take the newest folder of this name, which may be another run's. A loaded model gets a new one.
+        folder = self.logger.dir if hasattr(self, "_logger") else None
+        if folder and self.tensorboard_log and Path(folder).match(f"{glob.escape(tb_log_name)}_*"):
+            return self.logger
+        return configure_logger(self.verbose, self.tensorboard_log, tb_log_name)
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        if 0 < self._schedule_horizon < total_timesteps:
+            num_timesteps, total_timesteps = min(num_timesteps, self._schedule_horizon), self._schedule_horizon
+        super()._update_current_progress_remaining(num_timesteps, total_timesteps)
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        guard = FiniteGuard()
+        guard.init_callback(self)
+        callbacks = CallbackList([guard, super()._init_callback(callback, progress_bar)])
+        callbacks.model = self
+        return callbacks
+
+    def save(self, path: ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """As in SB3, but an existing file is replaced only once the new one is whole."""
+        if not isinstance(path, str | Path):
+            return super().save(path, exclude, include)
+        path = Path(path)
+        with atomic_write(path if path.suffix else path.with_suffix(".zip")) as file:
+            return super().save(file, exclude, include)
+
+
+class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
+    """The off-policy loop, aware that a model may be trained already while its replay buffer is empty."""
+
+    # Whether the model was loaded and is still gathering enough data to train on.
+    _refilling = False
+
+    def _setup_model(self) -> None:
+        self._refilling = self._n_updates > 0
+        capacity = self.buffer_size
+        if self.env is None:
+            # Loaded to act: ``set_env`` makes the real buffer if it is ever needed.
+            self.buffer_size = 1
+        try:
+            super()._setup_model()
+        finally:
+            self.buffer_size = capacity
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        had_no_env = self.env is None
+        super().set_env(env, force_reset)
+        assert self.replay_buffer is not None
+        if had_no_env and self.replay_buffer.size() == 0:
+            self.replay_buffer = type(self.replay_buffer)(
+                self.buffer_size,
+                self.observation_space,
+                self.action_space,
+                device=self.device,
+                n_envs=self.n_envs,
+                optimize_memory_usage=self.optimize_memory_usage,
+                **self.replay_buffer_kwargs,
+            )
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        assert self.replay_buffer is not None
+        if self.replay_buffer.n_envs != self.n_envs:
+            raise ValueError(f"The replay buffer was filled with n_envs={self.replay_buffer.n_envs}, not {self.n_envs}.")
+        if reset_num_timesteps or self._last_obs is None:
+            close_episodes(self.replay_buffer)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return super()._sample_action(0 if self._n_updates > 0 else learning_starts, action_noise, n_envs)
+
+    def _ready_to_train(self) -> bool:
+        assert self.replay_buffer is not None
+        needed = max(self.learning_starts, self.batch_size) if self._refilling else self.learning_starts
+        if not self.replay_buffer.full and n_transitions(self.replay_buffer) <= needed:
+            return False
+        self._refilling = False
+        return self._n_updates > 0 or self.num_timesteps > self.learning_starts
+
+    def learn(
+        self: SelfOffPolicy,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfOffPolicy:
+        """As in SB3, but updates wait for the data in the buffer instead of the step counter."""
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name or type(self).__name__, progress_bar
+        )
+        callback.on_training_start(locals(), globals())
+        assert self.env is not None and self.replay_buffer is not None and isinstance(self.train_freq, TrainFreq)
+        while self.num_timesteps < total_timesteps:
+            rollout = self.collect_rollouts(
+                self.env, callback, self.train_freq, self.replay_buffer, self.action_noise, self.learning_starts, log_interval
+            )
+            if not rollout.continue_training:
+                break
+            gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
+            if gradient_steps > 0 and self._ready_to_train():
+                self.train(gradient_steps=gradient_steps, batch_size=self.batch_size)
+        callback.on_training_end()
+        return self
+
+
+@functools.cache
+def safeguarded(cls: type[BaseAlgorithm]) -> Any:
+    """``cls`` with the safeguards beneath it. What it saves still loads with plain ``cls``."""
+    if issubclass(cls, Safeguards):
+        return cls
+    mixin = OffPolicySafeguards if issubclass(cls, OffPolicyAlgorithm) else Safeguards
+    return type(cls)(cls.__name__, (cls, mixin), {"_plain_class": cls})  # type: ignore[misc]

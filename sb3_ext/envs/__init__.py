@@ -1,0 +1,6 @@
+"""The package's tasks, registered with Gymnasium on import."""
+
+import gymnasium
+
+gymnasium.register("SB3Ext/Point-v0", "sb3_ext.envs.point:PointEnv", max_episode_steps=100)
+gymnasium.register("SB3Ext/SparsePendulum-v0", "sb3_ext.envs.sparse_pendulum:SparsePendulumEnv", max_episode_steps=400)

@@ -1,0 +1,1 @@
+"""Sweeps over Zoo runs, and reports on them."""

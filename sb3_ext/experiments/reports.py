@@ -1,0 +1,62 @@
+"""The table and the learning curves of a report."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from sb3_ext.experiments.results import Result, common_curves, grouped
+from sb3_ext.experiments.statistics import bootstrap_interval, centre, steps_to_threshold
+
+
+def _number(value: float | np.ndarray) -> str:
+    if not math.isfinite(value):
+        return "never" if value == math.inf else str(value)
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def table(results: list[Result], statistic: str, threshold: float | None = None) -> list[list[str]]:
+    """A header, then a row per environment and label, at the last step where all its seeds were evaluated."""
+    rows = [["Environment", "Run", "Step", "Return per seed", f"{statistic} [95% interval]", "Seconds"]]
+    if threshold is not None:
+        rows[0].append(f"Steps to {threshold:g}")
+    for env, labels in grouped(results).items():
+        for label, runs in labels.items():
+            steps, returns = common_curves(runs)
+            final = returns[:, -1]
+            summary = _number(centre(final, statistic))
+            if len(runs) > 1:
+                summary += " [{}, {}]".format(*map(_number, bootstrap_interval(final, statistic)))
+            seconds = [run.seconds for run in runs if run.seconds is not None]
+            wall_time = _number(float(np.median(seconds))) if seconds else ""
+            rows.append([env, label, f"{steps[-1]:,}", " / ".join(map(_number, final)), summary, wall_time])
+            if threshold is not None:
+                rows[-1].append(" / ".join(_number(steps_to_threshold(run.timesteps, run.returns, threshold)) for run in runs))
+    return rows
+
+
+def markdown(rows: list[list[str]]) -> str:
+    escaped = [[re.sub(r"([\\|<*`]|\](?=\())", r"\\\1", cell) for cell in row] for row in rows]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (escaped[0], ["---"] * len(rows[0]), *escaped[1:]))
+
+
+def draw_curves(results: list[Result], statistic: str, path: Path) -> None:
+    """A panel per environment: the statistic over seeds, inside its bootstrap interval."""
+    groups = grouped(results)
+    colours = {label: f"C{i}" for i, label in enumerate(sorted({result.label for result in results}))}
+    n_columns = min(len(groups), 3)
+    n_rows = math.ceil(len(groups) / n_columns)
+    figure = Figure((max(5.2 * n_columns, 6.5), 3.8 * n_rows), layout="constrained")
+    for index, (env, labels) in enumerate(groups.items(), start=1):
+        axes = figure.add_subplot(n_rows, n_columns, index)
+        for label, runs in labels.items():
+            steps, returns = common_curves(runs)
+            axes.plot(steps, centre(returns, statistic), ".-", color=colours[label], label=f"{label} (n={len(runs)})")
+            axes.fill_between(steps, *bootstrap_interval(returns, statistic), color=colours[label], alpha=0.15, linewidth=0)
+        axes.set(title=env, xlabel="Environment steps", ylabel=f"Evaluation return ({statistic})")
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,90 @@
+"""Per-seed results: gathered from Zoo run folders, and stored as a small JSON file."""
+
+import json
+import warnings
+import zipfile
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from sb3_ext.common.files import atomic_write
+from sb3_ext.common.run_summary import read_summary
+from sb3_ext.experiments.sweep_file import JOB_NAME
+
+RESULTS_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """One run: the mean return of each evaluation. ``seed`` and ``seconds`` are unknown for a plain Zoo run."""
+
+    env: str
+    algo: str
+    variant: str
+    seed: int | None
+    seconds: float | None
+    timesteps: list[int]
+    returns: list[float]
+
+    @property
+    def label(self) -> str:
+        return f"{self.algo} {self.variant}".strip()
+
+
+def read_results(path: Path) -> list[Result]:
+    """From a results file, or from every finished run below a folder."""
+    if path.is_dir():
+        found = [_read_run(file.parent) for file in sorted(path.absolute().rglob("evaluations.npz"))]
+        if not any(found):
+            raise ValueError(f"{path} holds no finished run with an evaluations.npz. Train with --eval-freq to get one.")
+        return [result for result in found if result is not None]
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] > RESULTS_FORMAT:
+            raise ValueError(f"it has format {content['format']}, so upgrade sb3-ext")
+        return [Result(**run) for run in content["runs"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} cannot be read as a results file: {error}") from error
+
+
+def _read_run(folder: Path) -> Result | None:
+    summary = read_summary(folder)
+    if summary is None:
+        models = [model for model in folder.glob("*.zip") if folder.name.startswith(f"{model.stem}_")]
+        if (folder / "checkpoints").is_dir() or not models:
+            warnings.warn(f"{folder} is not finished, and is left out.", stacklevel=2)
+            return None
+        summary = {"env": models[0].stem, "algo": folder.parent.name, "seed": None, "seconds": None}
+    job = folder.parent.parent / JOB_NAME
+    try:
+        with np.load(folder / "evaluations.npz") as evaluations:
+            timesteps, returns = evaluations["timesteps"].tolist(), evaluations["results"].mean(1).round(3).tolist()
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{folder / 'evaluations.npz'} is damaged: {error}") from error
+    variant = json.loads(job.read_bytes())["variant"] if job.is_file() else ""
+    return Result(summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns)
+
+
+def write_results(results: list[Result], path: Path) -> None:
+    # A run to a line, so that a new measurement is a small diff.
+    lines = ",\n".join(json.dumps(asdict(result)) for result in results)
+    with atomic_write(path) as file:
+        file.write(f'{{"format": {RESULTS_FORMAT}, "runs": [\n{lines}\n]}}\n'.encode())
+
+
+def grouped(results: list[Result]) -> dict[str, dict[str, list[Result]]]:
+    """By environment and then by label, with the seeds in order."""
+    groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for result in sorted(results, key=lambda result: (result.env, result.label, result.seed or 0)):
+        groups[result.env][result.label].append(result)
+    return groups
+
+
+def common_curves(runs: list[Result]) -> tuple[np.ndarray, np.ndarray]:
+    """The steps at which every run was evaluated, and the (runs, steps) returns there."""
+    steps = sorted(set.intersection(*(set(run.timesteps) for run in runs)))
+    if not steps:
+        raise ValueError(f"The runs of {runs[0].label} on {runs[0].env} were never evaluated at the same step.")
+    return np.array(steps), np.array([np.array(run.returns)[np.isin(run.timesteps, steps)] for run in runs])

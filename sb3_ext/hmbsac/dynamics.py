@@ -1,0 +1,92 @@
+"""The interface of a dynamics model, and the loop that fits any of them."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch as th
+from torch import Tensor, nn
+
+from sb3_ext.hmbsac.losses import Moments
+
+# Gradient steps between two looks at the holdout.
+CHECK_INTERVAL = 50
+# The relative drop in holdout error that counts as progress.
+MIN_IMPROVEMENT = 0.01
+
+
+class Dataset(NamedTuple):
+    """Scaled (n, inputs) and (n, outputs). The model learns the first columns of its output, as many as ``targets`` has."""
+
+    inputs: Tensor
+    targets: Tensor
+
+
+class Dynamics(nn.Module, ABC):
+    """A regressor that knows its own uncertainty.
+
+    It consists of independent units, the members of an ensemble or the outputs of a GP. They run along the first
+    dimension of every trainable parameter, so that each can be stopped early on its own.
+    """
+
+    default_learning_rate: ClassVar[float]
+    # Whether the model predicts the environment's noise, and how many alternative predictions rollouts can draw on.
+    has_noise: bool = True
+    n_elites: int | None = None
+    weight_decay: float = 0.0
+
+    @abstractmethod
+    def minibatch_loss(self, data: Dataset, batch_size: int) -> Tensor:
+        """The training loss on a random minibatch."""
+
+    @abstractmethod
+    def unit_errors(self, data: Dataset) -> Tensor:
+        """(units,) mean squared errors."""
+
+    @abstractmethod
+    def predict(self, inputs: Tensor, random_member: bool = False) -> Moments:
+        """With ``random_member``, each row's mean and noise are one elite's instead of their average."""
+
+    def before_fit(self, data: Dataset, n_seen: int) -> None:
+        """Called with the training data and the number of transitions that it stands for."""
+
+    def after_fit(self, errors: Tensor) -> None:
+        """Called with each unit's holdout error."""
+
+
+def fit(
+    model: Dynamics,
+    optimizer: th.optim.Optimizer,
+    train: Dataset,
+    holdout: Dataset,
+    max_steps: int,
+    batch_size: int,
+    patience: int,
+) -> tuple[Tensor, int]:
+    """Train until ``patience`` holdout checks in a row bring no progress, and leave each unit at its best weights.
+
+    :return: The last minibatch's loss and the number of gradient steps taken.
+    """
+    weights = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
+    with th.no_grad():
+        best_errors = model.eval().unit_errors(holdout)
+    best_weights = [weight.clone() for weight in weights]
+    n_steps = n_stalled = 0
+    while n_steps < max_steps and n_stalled < patience:
+        model.train()
+        for _ in range(min(CHECK_INTERVAL, max_steps - n_steps)):
+            loss = model.minibatch_loss(train, batch_size)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            n_steps += 1
+        with th.no_grad():
+            errors = model.eval().unit_errors(holdout)
+        n_stalled = 0 if (errors < (1 - MIN_IMPROVEMENT) * best_errors).any() else n_stalled + 1
+        better = errors < best_errors
+        best_errors = th.where(better, errors, best_errors)
+        for best, weight in zip(best_weights, weights, strict=True):
+            best[better] = weight[better]
+    th._foreach_copy_(weights, best_weights)
+    # Passing through training mode drops whatever a model has cached for the weights just replaced.
+    model.train().eval().after_fit(best_errors)
+    return loss.detach(), n_steps

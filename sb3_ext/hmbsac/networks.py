@@ -1,0 +1,72 @@
+"""Stacks of equally shaped MLPs, evaluated with one batched matrix product per layer."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch as th
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sb3_ext.common.arguments import refuse_unknown
+
+_ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
+
+
+def make_activation(activation_fn: type[nn.Module] | str) -> nn.Module:
+    if isinstance(activation_fn, str):
+        refuse_unknown([activation_fn.lower()], _ACTIVATIONS, "activation_fn")
+        activation_fn = _ACTIVATIONS[activation_fn.lower()]
+    activation = activation_fn()
+    if activation.state_dict():
+        raise ValueError(f"activation_fn must have no parameters of its own, got {activation_fn.__name__}")
+    return activation
+
+
+class MLPFunction(NamedTuple):
+    """A stack of MLPs as a pure function of its weights."""
+
+    activation: Callable[[Tensor], Tensor]
+    layer_norm: bool = False
+
+    def __call__(self, weights: Sequence[Tensor], inputs: Tensor) -> Tensor:
+        """
+        :param weights: Per layer, a (members, in, out) matrix and then a (members, 1, out) bias. The last matrix is
+            (members, out, in), because BLAS is several times slower when a narrow dimension comes last.
+        :param inputs: (batch, in), shared by the members, or (members, batch, in).
+        :return: (members, batch, out)
+        """
+        *body, head, head_bias = weights
+        hidden = inputs.expand(len(head), -1, -1)
+        for matrix, bias in zip(body[::2], body[1::2], strict=True):
+            hidden = th.bmm(hidden, matrix) + bias
+            if self.layer_norm:
+                hidden = F.layer_norm(hidden, hidden.shape[-1:])
+            hidden = self.activation(hidden)
+        if head.shape[1] == 1:
+            # The compiler fuses this form with the activation before it.
+            return (hidden * head).sum(-1, keepdim=True) + head_bias
+        return th.bmm(hidden, head.mT) + head_bias
+
+
+class StackedMLP(nn.Module):
+    """Holds the weights of an ``MLPFunction``, initialised like ``nn.Linear`` times ``gain``.
+
+    :param sizes: Layer widths, from the input to the output.
+    """
+
+    def __init__(self, n_members: int, sizes: Sequence[int], function: MLPFunction, gain: float = 1.0) -> None:
+        super().__init__()
+        self.function = function
+        self.weights = nn.ParameterList()
+        for n_in, n_out in pairwise(sizes):
+            bound = gain / n_in**0.5
+            self.weights.append(th.empty(n_members, n_in, n_out).uniform_(-bound, bound))
+            self.weights.append(th.empty(n_members, 1, n_out).uniform_(-bound, bound))
+        head = len(self.weights) - 2
+        self.weights[head] = self.weights[head].detach().mT.clone(memory_format=th.contiguous_format)
+
+    def forward(self, inputs: Tensor, members: Tensor | None = None) -> Tensor:
+        """Evaluate every member, or only those whose indices are in ``members``."""
+        weights = list(self.weights.parameters())
+        return self.function(weights if members is None else [weight[members] for weight in weights], inputs)

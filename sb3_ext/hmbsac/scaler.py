@@ -1,0 +1,48 @@
+"""Running standardisation of the model's inputs and targets."""
+
+from collections.abc import Sequence
+
+import torch as th
+from torch import Tensor, nn
+
+MIN_STD = 1e-6
+
+
+class Scaler(nn.Module):
+    """Standardises by the statistics of every row that it was ever shown.
+
+    They are saved with the model, so a few new rows after a load barely move what the networks were fitted on.
+
+    :param setting: True to do so, False to leave rows as they are, or a fixed scale for each column.
+    :param name: The setting to blame in an error.
+    """
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, size: int, setting: bool | Sequence[float] = True, name: str = "setting") -> None:
+        super().__init__()
+        self.running = setting is True
+        scales = [1.0] * size if isinstance(setting, bool) else setting
+        if not isinstance(scales, list | tuple) or len(scales) != size or min(scales) <= 0:
+            raise ValueError(f"{name} must be True, False or a list of {size} positive scales, got {setting!r}")
+        self.register_buffer("count", th.zeros((), dtype=th.int64))
+        self.register_buffer("mean", th.zeros(size))
+        self.register_buffer("variance", th.tensor(scales, dtype=th.float32).square())
+
+    def update(self, rows: Tensor) -> None:
+        self.count += len(rows)
+        if self.running and len(rows) > 0:
+            share, shift = len(rows) / self.count, rows.mean(0) - self.mean
+            self.variance.lerp_(rows.var(0, correction=0), share).add_(share * (1 - share) * shift.square())
+            self.mean.add_(share * shift)
+
+    @property
+    def std(self) -> Tensor:
+        # A feature that has been constant is left on its own scale: it may start to vary.
+        std = self.variance.sqrt()
+        return th.where(std > MIN_STD * self.mean.abs().clamp(min=1), std, 1.0)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (rows - self.mean) / self.std

@@ -1,0 +1,102 @@
+"""Real and imagined transitions, and the batches that mix them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from torch import Tensor
+
+from sb3_ext.common.replay import n_transitions
+from sb3_ext.hmbsac.observations import Normalizer, ObservationLayout
+from sb3_ext.hmbsac.update import Batch
+
+
+class Transitions(NamedTuple):
+    """Flat observations and rewards in the environment's units, actions in [-1, 1].
+
+    ``terminated`` excludes time-outs. For a transition that spans several steps it also holds their extra discount, so
+    that the next value always counts ``gamma * (1 - terminated)``.
+    """
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    terminated: Tensor
+
+    def take(self, rows: Tensor) -> "Transitions":
+        return Transitions(*(field.index_select(0, rows) for field in self))
+
+
+def held_out(rows: np.ndarray, ratio: float) -> np.ndarray:
+    """Which of a buffer's rows are holdout: evenly spaced ones, starting with the first, and the same ones for good."""
+    return np.floor(rows * ratio) > np.floor((rows - 1) * ratio)
+
+
+class RealData:
+    """A replay buffer read as ``Transitions``. Every method's cost follows what it returns, not the buffer's size."""
+
+    def __init__(self, buffer: ReplayBuffer, layout: ObservationLayout, device: th.device) -> None:
+        self.buffer = buffer
+        self.layout = layout
+        self.device = device
+
+    def __len__(self) -> int:
+        return n_transitions(self.buffer)
+
+    def take(self, indices: np.ndarray) -> Transitions:
+        buffer, where = self.buffer, np.divmod(indices, self.buffer.n_envs)
+
+        def observations(stored: Any) -> Tensor:
+            picked = {key: part[where] for key, part in stored.items()} if self.layout.is_dict else stored[where]
+            return self.layout.flatten(picked, self.device)
+
+        def tensor(values: np.ndarray) -> Tensor:
+            return th.as_tensor(values, dtype=th.float32, device=self.device)
+
+        return Transitions(
+            observations(buffer.observations),
+            tensor(buffer.actions[where]),
+            tensor(buffer.rewards[where]),
+            observations(buffer.next_observations),
+            tensor(buffer.dones[where] * (1 - buffer.timeouts[where])),
+        )
+
+    def sample(self, n: int) -> Transitions:
+        return self.take(np.random.randint(len(self), size=n))
+
+    def latest(self, n: int) -> Transitions:
+        end = self.buffer.pos * self.buffer.n_envs
+        return self.take(np.arange(end - min(n, len(self)), end) % len(self))
+
+    def split(self, holdout_ratio: float, limit: int) -> tuple[Transitions, Transitions]:
+        """Training and holdout data: all there is, or a random ``limit`` transitions of it."""
+        indices = np.arange(len(self)) if len(self) <= limit else np.random.randint(len(self), size=limit)
+        holdout = held_out(indices // self.buffer.n_envs, holdout_ratio)
+        return self.take(indices[~holdout]), self.take(np.random.permutation(indices[holdout]))
+
+
+def mixed_batches(
+    real: RealData, imagined: Transitions | None, n_real: int, shape: tuple[int, int], action_size: int
+) -> Transitions:
+    """(batches, batch size) transitions, of which the first ``n_real`` in each batch are real."""
+    n_batches, batch_size = shape
+    parts = []
+    if n_real > 0:
+        sample = real.sample(n_batches * n_real)
+        # What really happened is what η = 0 predicts. The sampled η would teach the critics that η does nothing.
+        parts.append(sample._replace(action=th.nn.functional.pad(sample.action, (0, action_size - sample.action.shape[1]))))
+    if n_real < batch_size:
+        assert imagined is not None
+        parts.append(imagined.take(th.randint(len(imagined.obs), (n_batches * (batch_size - n_real),), device=real.device)))
+    return Transitions(
+        *(th.cat([part.unflatten(0, (n_batches, -1)) for part in field], 1) for field in zip(*parts, strict=True))
+    )
+
+
+def agent_batches(data: Transitions, normalize: Normalizer, gamma: float) -> list[Batch]:
+    """Split (batches, batch size) transitions into batches as the agent sees them."""
+    obs, next_obs = normalize.obs(data.obs), normalize.obs(data.next_obs)
+    fields = obs, data.action, normalize.reward(data.reward), next_obs, gamma * (1 - data.terminated)
+    return [Batch(*batch) for batch in zip(*(field.unbind() for field in fields), strict=True)]

@@ -1,0 +1,112 @@
+"""One SAC update as a function of tensors alone, so that the same code runs eagerly and compiled.
+
+Nothing here reads a value back to the host or draws a random number. ``sac_update`` writes into its ``Learner``.
+"""
+
+from typing import NamedTuple
+
+import torch as th
+from torch import Tensor
+
+from sb3_ext.hmbsac import losses
+from sb3_ext.hmbsac.adam import AdamState, adam_step
+from sb3_ext.hmbsac.networks import MLPFunction
+
+
+class Batch(NamedTuple):
+    """Transitions with flat observations. ``action`` is (a, η) in [-1, 1]; ``discount`` is 0 at a termination."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    discount: Tensor
+
+
+class Learner(NamedTuple):
+    """Everything that an update changes."""
+
+    actor: AdamState
+    critic: AdamState
+    log_ent_coef: AdamState
+    critic_target: list[Tensor]
+
+
+class Structure(NamedTuple):
+    """What stays fixed for a run, and is therefore baked into the compiled code."""
+
+    actor: MLPFunction
+    critic: MLPFunction
+    action_dim: int
+    tau: float
+    target_entropy: float
+    learn_ent_coef: bool
+
+
+def act(structure: Structure, weights: list[Tensor], obs: Tensor, noise: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Sample (a, η) and its log-density per dimension. Both are zeroed in the dimensions where ``mask`` is 0."""
+    mean, log_std = structure.actor(weights, obs)[0].chunk(2, dim=-1)
+    action, log_prob = losses.squashed_gaussian(mean, log_std, noise)
+    return action * mask, log_prob * mask
+
+
+def q_values(structure: Structure, weights: list[Tensor], obs: Tensor, action: Tensor) -> Tensor:
+    """(critics, batch)"""
+    return structure.critic(weights, th.cat([obs, action], dim=-1)).squeeze(-1)
+
+
+def critic_gradients(
+    structure: Structure, learner: Learner, batch: Batch, noise: Tensor, mask: Tensor, ent_coef: Tensor
+) -> tuple[list[Tensor], Tensor]:
+    """The critics' gradients and loss."""
+    next_action, next_log_prob = act(structure, learner.actor.weights, batch.next_obs, noise, mask)
+    next_q = q_values(structure, learner.critic_target, batch.next_obs, next_action)
+    # η's entropy is left out of the return, where it would be a bonus for staying alive that grows with dim(s).
+    next_log_prob = next_log_prob[:, : structure.action_dim].sum(-1)
+    target = losses.soft_target(batch.reward, batch.discount, next_q, next_log_prob, ent_coef)
+
+    def loss(weights: list[Tensor]) -> Tensor:
+        return losses.critic_loss(q_values(structure, weights, batch.obs, batch.action), target)
+
+    return th.func.grad_and_value(loss)(learner.critic.weights)
+
+
+def actor_gradients(
+    structure: Structure, learner: Learner, obs: Tensor, noise: Tensor, mask: Tensor, ent_coef: Tensor
+) -> tuple[list[Tensor], tuple[Tensor, Tensor]]:
+    """The actor's gradients, its loss and the (batch,) log-density of the real action."""
+
+    def loss(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
+        action, log_prob = act(structure, weights, obs, noise, mask)
+        q = q_values(structure, learner.critic.weights, obs, action)
+        return losses.actor_loss(q, log_prob.sum(-1), ent_coef), log_prob[:, : structure.action_dim].sum(-1)
+
+    return th.func.grad_and_value(loss, has_aux=True)(learner.actor.weights)
+
+
+def sac_update(
+    structure: Structure, learner: Learner, batch: Batch, noise: Tensor, mask: Tensor, learning_rate: Tensor, with_actor: bool
+) -> Tensor:
+    """Step the critics and their targets and, if ``with_actor``, the actor and the entropy coefficient.
+
+    :param noise: Standard normal, (1 + with_actor, batch, dim(a) + dim(η)): for the next action, then for the actor's.
+    :param mask: (dim(a) + dim(η),) ones, with zeros for η while it is unused.
+    :return: The critic, actor and entropy coefficient losses; 0 for one that was not stepped.
+    """
+    log_ent_coef = learner.log_ent_coef.weights[0]
+    ent_coef = log_ent_coef.exp()
+    gradients, critic_loss = critic_gradients(structure, learner, batch, noise[0], mask, ent_coef)
+    adam_step(learner.critic, gradients, learning_rate)
+    th._foreach_lerp_(learner.critic_target, learner.critic.weights, structure.tau)
+
+    actor_loss = ent_coef_loss = th.zeros_like(critic_loss)
+    if with_actor:
+        gradients, (actor_loss, log_prob) = actor_gradients(structure, learner, batch.obs, noise[1], mask, ent_coef)
+        adam_step(learner.actor, gradients, learning_rate)
+        if structure.learn_ent_coef:
+            # Tuned on the real action alone: η's entropy would otherwise stand in for it, and exploration would stop.
+            gradient, ent_coef_loss = th.func.grad_and_value(losses.ent_coef_loss)(
+                log_ent_coef, log_prob, structure.target_entropy
+            )
+            adam_step(learner.log_ent_coef, [gradient], learning_rate)
+    return th.stack([critic_loss, actor_loss, ent_coef_loss])

@@ -1,0 +1,127 @@
+"""The learned environment: a dynamics model with its scalers, calibration and termination classifier."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch as th
+from torch import Tensor, nn
+
+from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
+from sb3_ext.hmbsac import dynamics, losses
+from sb3_ext.hmbsac.ensemble import Ensemble
+from sb3_ext.hmbsac.scaler import Scaler
+from sb3_ext.hmbsac.termination_model import TerminationModel
+from sb3_ext.hmbsac.transitions import Transitions
+
+MODEL_TYPES = ("heteroscedastic", "homoscedastic", "deterministic", "gp")
+MAX_HOLDOUT = 2048
+# Scaled inputs are clipped to this, which bounds the prediction and so keeps a rollout that has strayed finite.
+INPUT_LIMIT = 50.0
+
+
+class WorldModel(nn.Module):
+    """Maps (s, a) to (s' - s, r), with s in the environment's units and a in [-1, 1].
+
+    :param normalize_inputs: Standardise each input by the data, or not, or divide it by the fixed scale in this list.
+    :param normalize_targets: The same for each target, the reward included.
+    :param kwargs: Arguments of ``Ensemble`` or ``SparseGP``.
+    """
+
+    temperature: Tensor
+    n_fits: Tensor
+
+    def __init__(
+        self,
+        obs_dim: int,
+        action_dim: int,
+        model_type: str,
+        normalize_inputs: bool | Sequence[float] = True,
+        normalize_targets: bool | Sequence[float] = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self.dynamics = _make_dynamics(model_type, obs_dim + action_dim, obs_dim + 1, kwargs)
+        self.input_scaler = Scaler(obs_dim + action_dim, normalize_inputs, "normalize_inputs")
+        self.target_scaler = Scaler(obs_dim + 1, normalize_targets, "normalize_targets")
+        self.termination = TerminationModel(obs_dim + action_dim)
+        self.register_buffer("temperature", th.ones(()))
+        self.register_buffer("n_fits", th.zeros((), dtype=th.int64))
+
+    def _inputs(self, obs: Tensor, action: Tensor) -> Tensor:
+        inputs = self.input_scaler(th.cat([obs, action], dim=1))
+        return inputs.clamp_(-INPUT_LIMIT, INPUT_LIMIT) if self.input_scaler.running else inputs
+
+    def _dataset(self, data: Transitions, learn_reward: bool) -> dynamics.Dataset:
+        targets = self.target_scaler(_targets(data))
+        return dynamics.Dataset(self._inputs(data.obs, data.action), targets if learn_reward else targets[:, :-1])
+
+    def observe(self, data: Transitions) -> None:
+        """Add new transitions to the scalers."""
+        self.input_scaler.update(th.cat([data.obs, data.action], dim=1))
+        self.target_scaler.update(_targets(data))
+
+    def fit(
+        self,
+        optimizer: th.optim.Optimizer,
+        train: Transitions,
+        holdout: Transitions,
+        *,
+        max_steps: int,
+        batch_size: int,
+        patience: int,
+        learn_reward: bool,
+        calibrate: bool,
+    ) -> dict[str, float]:
+        """Fit the dynamics and the temperature, and return the figures to log. Errors are in scaled units."""
+        train_set = self._dataset(train, learn_reward)
+        holdout_set = dynamics.Dataset(*(part[:MAX_HOLDOUT] for part in self._dataset(holdout, learn_reward)))
+        self.dynamics.before_fit(train_set, int(self.input_scaler.count))
+        loss, n_steps = dynamics.fit(self.dynamics, optimizer, train_set, holdout_set, max_steps, batch_size, patience)
+        self.n_fits += 1
+
+        with th.no_grad():
+            prediction = self.dynamics.predict(holdout_set.inputs)
+        learned = ..., slice(holdout_set.targets.shape[1])
+        errors = holdout_set.targets - prediction.mean[learned]
+        z_scores = (errors / prediction.total_std[learned].clamp(min=1e-12)).flatten()
+        self.temperature.fill_(losses.fit_temperature(z_scores) if calibrate else 1.0)
+        return {
+            "loss": float(loss),
+            "gradient_steps": n_steps,
+            "holdout_error": float(errors.square().mean()),
+            "calibration": float(losses.calibration_score(z_scores / self.temperature)),
+            "temperature": float(self.temperature),
+        }
+
+    def fit_termination(self, optimizer: th.optim.Optimizer, data: Transitions, n_steps: int, batch_size: int) -> None:
+        self.termination.fit(optimizer, self._inputs(data.next_obs, data.action), data.terminated, n_steps, batch_size)
+
+    def predict(self, obs: Tensor, action: Tensor, random_member: bool = False) -> losses.Moments:
+        """The change of state, then the reward, in the environment's units. The temperature scales both deviations."""
+        scaled = self.dynamics.predict(self._inputs(obs, action), random_member)
+        std = self.target_scaler.std
+        spread = self.temperature * std
+        return losses.Moments(
+            scaled.mean * std + self.target_scaler.mean, scaled.epistemic_std * spread, scaled.aleatoric_std * spread
+        )
+
+    def terminates(self, action: Tensor, next_obs: Tensor) -> Tensor:
+        return self.termination(self._inputs(next_obs, action))
+
+
+def _targets(data: Transitions) -> Tensor:
+    return th.cat([data.next_obs - data.obs, data.reward[:, None]], dim=1)
+
+
+def _make_dynamics(model_type: str, n_inputs: int, n_outputs: int, kwargs: dict[str, Any]) -> dynamics.Dynamics:
+    refuse_unknown([model_type], MODEL_TYPES, "model_type")
+    given: dict[str, Any] = {"n_inputs": n_inputs, "n_outputs": n_outputs}
+    if model_type == "gp":
+        from sb3_ext.hmbsac.gp import SparseGP
+
+        cls: type[dynamics.Dynamics] = SparseGP
+    else:
+        cls, given["kind"] = Ensemble, model_type
+    known = constructor_parameters(cls).keys() - given.keys() | {"normalize_inputs", "normalize_targets"}
+    refuse_unknown(kwargs, known, f"model_kwargs for model_type={model_type!r}")
+    return cls(**given, **kwargs)

@@ -1,0 +1,50 @@
+"""Picks a run's entry from a hyperparameter file, and checks it against the algorithm's constructor."""
+
+import typing
+from typing import Any
+
+from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
+from sb3_ext.common.yaml_files import read_mapping, whole_number
+
+# Keys that the Zoo itself consumes.
+_ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
+_ZOO_OTHERS = (
+    *("normalize", "env_wrapper", "vec_env_wrapper", "callback"),
+    *("env_kwargs", "monitor_kwargs", "noise_type", "noise_std"),
+)
+# The Zoo passes these from its own flags.
+_FROM_FLAGS = {"env", "seed", "verbose", "device", "tensorboard_log", "_init_setup_model"}
+
+
+def read_entry(path: str, env_id: str, is_atari: bool) -> dict[str, Any]:
+    """The entry that the Zoo would take: the environment's, else "atari" or "default"."""
+    entries = read_mapping(path)
+    name = env_id if env_id in entries else "atari" if is_atari else "default"
+    # Falling back to the default would hide that the entry meant for this run is not being read.
+    for key in entries.keys() - {name}:
+        if name != env_id and str(key).strip().lower() == env_id.lower():
+            raise ValueError(f"{path} has an entry {key!r}, but the environment is spelt {env_id!r}.")
+    if not isinstance(entries.get(name), dict):
+        raise ValueError(f"{path} has no hyperparameters under {env_id!r} or {name!r}.")
+    print(f"Loading hyperparameters from: {path} ({name})")
+    return dict(entries[name])
+
+
+def checked(hyperparams: dict[str, Any], cls: type) -> dict[str, Any]:
+    """Refuse unknown names and text given for a number, and make ``1e6`` an integer where one is wanted."""
+    parameters = constructor_parameters(cls)
+    refuse_unknown(hyperparams, {*parameters, *_ZOO_COUNTS, *_ZOO_OTHERS} - _FROM_FLAGS, cls.__name__)
+    for name in ("policy", "n_timesteps"):
+        if name not in hyperparams:
+            raise ValueError(f"The hyperparameters must include {name}.")
+    result = dict(hyperparams)
+    for name, value in hyperparams.items():
+        annotation = int if name in _ZOO_COUNTS else parameters[name].annotation if name in parameters else None
+        types = set(typing.get_args(annotation)) - {type(None)} or {annotation}
+        if value is None:
+            continue
+        if types == {int} or (int in types and float not in types and isinstance(value, float)):
+            result[name] = whole_number(value, name)
+        elif types in ({float}, {bool}) and isinstance(value, str):
+            raise ValueError(f"{name} must be {'a number' if float in types else 'true or false'}, got the text {value!r}")
+    return result

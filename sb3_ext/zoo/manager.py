@@ -1,0 +1,151 @@
+"""The Zoo's experiment manager, made resumable and strict about its input."""
+
+import functools
+import inspect
+import os
+import shutil
+from collections import OrderedDict
+from copy import deepcopy
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import ALGOS, get_latest_run_id
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import CheckpointCallback, ConvertCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext._registry import ALGORITHMS
+from sb3_ext.checkpoint import ResumableCallback, warm_start
+from sb3_ext.checkpoint.warm_starting import fixed_at_load, saved_beside
+from sb3_ext.common.run_summary import write_summary
+from sb3_ext.common.safeguards import safeguarded
+from sb3_ext.common.schedules import make_schedule
+from sb3_ext.zoo.hyperparams import checked, read_entry
+from sb3_ext.zoo.saved_runs import saved_settings
+
+
+class ResumableManager(ExperimentManager):
+    """Runs our algorithms under any Zoo command, and stock ones under ``sb3-ext train``."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        self._arguments = deepcopy(arguments)
+        super().__init__(*args, **kwargs)
+        if arguments.get("config") is None and self.algo in ALGORITHMS:
+            self.config = str(ALGORITHMS[self.algo].hyperparams)
+        self._new_folder: Path | None = None
+
+    def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
+        result = None
+        try:
+            result = super().setup_experiment()
+        finally:
+            # After a failed start or for a search, the folder would become the "latest" run and break enjoy.
+            if result is None and self._new_folder is not None:
+                shutil.rmtree(self._new_folder)
+        if result is not None:
+            result[0].__class__ = safeguarded(type(result[0]))
+        return result
+
+    def create_log_folder(self) -> None:
+        # Creating the folder claims its number, so that runs started together don't share one.
+        while self._new_folder is None:
+            try:
+                os.makedirs(self.save_path)
+                self._new_folder = Path(self.save_path)
+            except FileExistsError:
+                self._move_to(Path(self.log_path, f"{self.env_name}_{get_latest_run_id(self.log_path, self.env_name) + 1}"))
+        super().create_log_folder()
+
+    def _move_to(self, run_folder: Path) -> None:
+        self.save_path, self.params_path = str(run_folder), str(run_folder / self.env_name)
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        hyperparams = checked(self._read_with_overrides(), ALGOS[self.algo])
+        if self.env_kwargs and "env_kwargs" in hyperparams:
+            hyperparams["env_kwargs"] = self.env_kwargs
+        self._hyperparams_as_read = deepcopy(hyperparams)
+        return hyperparams, OrderedDict(sorted(deepcopy(hyperparams).items()))
+
+    def _read_with_overrides(self) -> dict[str, Any]:
+        first_run = Path(self.trained_agent).parent / self.env_name
+        if self.continue_training and self._arguments.get("config") is None and (first_run / "config.yml").is_file():
+            print(f"Keeping the hyperparameters and environment arguments of {first_run.parent}")
+            hyperparams, env_kwargs = saved_settings(first_run)
+            self.env_kwargs = self.args.env_kwargs = env_kwargs | self.env_kwargs
+        elif self.config.endswith((".yml", ".yaml")):
+            hyperparams = read_entry(self.config, self.env_name.gym_id, self._is_atari)
+        else:
+            return super().read_hyperparameters()[0]
+        if self.storage and self.study_name and self.trial_id is not None:
+            hyperparams |= self.load_trial(self.storage, self.study_name, self.trial_id)
+        return hyperparams | (self.custom_hyperparams or {})
+
+    @staticmethod
+    def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
+        for name in ("learning_rate", "clip_range", "clip_range_vf", "delta_std"):
+            if isinstance(hyperparams.get(name), str):
+                hyperparams[name] = make_schedule(hyperparams[name], name)
+        return hyperparams
+
+    def create_callbacks(self) -> None:
+        # The Zoo would evaluate without the env_kwargs of the YAML entry.
+        self.eval_env_kwargs = self._eval_env_kwargs_args or self.env_kwargs
+        self._saver = ResumableCallback(max(self.save_freq, 0), self.save_path)
+        self._saver._config = {
+            "arguments": self._arguments,
+            "hyperparams": self._hyperparams_as_read,
+            "env_kwargs": self.env_kwargs,
+        }
+        super().create_callbacks()
+        for callback in self.callbacks:
+            if isinstance(callback, CheckpointCallback):
+                callback.save_vecnormalize = True
+        # The Zoo ends the first callback by hand, even after an error, so that must not be the one that saves.
+        self.callbacks = [*(self.callbacks or [ConvertCallback(None)]), self._saver]
+
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        # Built from the settings alone: the Zoo would load a run's final statistics for any of its models.
+        trained_agent, self.trained_agent = self.trained_agent, os.path.join(os.devnull, "none")
+        try:
+            return super()._maybe_normalize(env, eval_env)
+        finally:
+            self.trained_agent = trained_agent
+
+    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
+        statistics = saved_beside(self.trained_agent, "vecnormalize")
+        if bool(self.normalize) != (statistics is not None):
+            raise ValueError(
+                f"normalize cannot be {bool(self.normalize)}: {self.trained_agent} was saved "
+                f"{'with' if statistics else 'without'} VecNormalize statistics beside it."
+            )
+        # What the user didn't ask for by name comes from the saved model where it cannot change.
+        asked = hyperparams if self._arguments.get("config") else self.custom_hyperparams or {}
+        dropped = {"policy", *(name for name in fixed_at_load(ALGOS[self.algo]) if name not in asked)}
+        overrides = {name: value for name, value in hyperparams.items() if name not in dropped}
+        overrides |= {
+            "seed": self.seed,
+            "tensorboard_log": self.tensorboard_log,
+            "verbose": self.verbose,
+            "device": self.device,
+        }
+        return warm_start(ALGOS[self.algo], self.trained_agent, env, **overrides)
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        # The Zoo's call has no way to say that the step counter goes on.
+        learn = functools.partial(model.learn, reset_num_timesteps=model.num_timesteps == 0 and not model._custom_logger)
+        super().learn(SimpleNamespace(learn=learn, env=model.env, policy=model.policy))  # type: ignore[arg-type]
+
+    def save_trained_model(self, model: BaseAlgorithm) -> None:
+        super().save_trained_model(model)
+        if self._saver._completed:
+            write_summary(
+                Path(self.save_path),
+                algo=self.algo,
+                env=self.env_name.gym_id,
+                seed=self.seed,
+                num_timesteps=model.num_timesteps,
+                seconds=round(self._saver._seconds_before, 1),
+            )

@@ -1,0 +1,54 @@
+"""Every change that this package makes to the Zoo, in memory. ``tests/zoo/test_patches.py`` pins what each relies on.
+
+The Zoo is imported inside the functions, because importing it is what calls ``register``.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sb3_ext._registry import ALGORITHMS
+
+_manage_stock = False
+
+
+def register() -> None:
+    """Add our algorithms, their configs and search spaces to the Zoo. Calling it again changes nothing."""
+    from rl_zoo3.exp_manager import ExperimentManager
+    from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+    from rl_zoo3.utils import ALGOS
+
+    from sb3_ext.zoo.search_spaces import sample
+
+    # Resolved first, so that a failure leaves the Zoo as it was.
+    classes = {name: row.cls for name, row in ALGORITHMS.items()}
+    for name, cls in classes.items():
+        ALGOS[name] = cls
+        HYPERPARAMS_SAMPLER[name] = functools.partial(sample, name)
+        # The sampled names are the constructor's own.
+        HYPERPARAMS_CONVERTER[name] = dict
+    ExperimentManager.__new__ = staticmethod(_new_manager)  # type: ignore[method-assign, assignment]
+
+
+def _new_manager(cls: type, args: Any = None, algo: str | None = None, *_: Any, **__: Any) -> Any:
+    """``ExperimentManager(...)`` gives our subclass for our algorithms. Other people's subclasses stay theirs."""
+    from rl_zoo3.exp_manager import ExperimentManager
+
+    if cls is ExperimentManager and (algo in ALGORITHMS or _manage_stock):
+        from sb3_ext.zoo.manager import ResumableManager
+
+        cls = ResumableManager
+    return object.__new__(cls)
+
+
+@contextmanager
+def managing_stock_algorithms() -> Iterator[None]:
+    """Within this block, the Zoo's own algorithms get our manager too."""
+    global _manage_stock
+    register()
+    _manage_stock = True
+    try:
+        yield
+    finally:
+        _manage_stock = False

@@ -1,0 +1,58 @@
+"""Resumes a Zoo run from nothing but its folder."""
+
+import importlib
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch as th
+
+from sb3_ext.checkpoint.resuming import finished_message, remaining_steps, restore_model
+from sb3_ext.checkpoint.store import CheckpointError, CheckpointStore
+from sb3_ext.common.run_summary import SUMMARY_NAME, read_summary
+from sb3_ext.zoo import register
+from sb3_ext.zoo.manager import ResumableManager
+
+
+def resume_run(run_folder: Path, total_timesteps: int | None = None, device: str | None = None) -> None:
+    """Train to the run's end, or to a new total, and save as the Zoo does."""
+    store = CheckpointStore(run_folder)
+    checkpoint = store.claim_latest()
+    try:
+        steps = remaining_steps(checkpoint, total_timesteps)
+        # Without a summary, the run was killed between its last checkpoint and the saving of its model.
+        if steps == 0 and read_summary(run_folder) is not None:
+            print(finished_message(run_folder, checkpoint, "-n"))
+            return
+        state = checkpoint.state()
+        if state["config"] is None:
+            raise CheckpointError(f"{run_folder} was started from Python: resume it with sb3_ext.checkpoint.resume.")
+        manager = _rebuild_manager(state["config"], run_folder, steps)
+        env = manager.create_envs(1 if manager.algo == "ars" else manager.n_envs)
+        model = restore_model(checkpoint, state, env, manager._saver, device or manager.device)
+        del checkpoint, state  # Each holds a copy of the replay buffer.
+        print(f"Resuming {run_folder} at step {model.num_timesteps} of {model.num_timesteps + steps}")
+        (run_folder / SUMMARY_NAME).unlink(missing_ok=True)
+        manager.learn(model)
+        manager.save_trained_model(model)
+    finally:
+        store.unlock()
+
+
+def _rebuild_manager(config: dict[str, Any], run_folder: Path, steps: int) -> ResumableManager:
+    """The manager as it stood before it built the training environment."""
+    register()
+    flags = config["arguments"]["args"]
+    for module in getattr(flags, "gym_packages", ()):
+        importlib.import_module(module)
+    if getattr(flags, "num_threads", -1) > 0:
+        th.set_num_threads(flags.num_threads)
+    manager = ResumableManager(**config["arguments"])
+    manager._move_to(run_folder)
+    manager.env_kwargs, manager._hyperparams_as_read = config["env_kwargs"], config["hyperparams"]
+    _, manager.env_wrapper, manager.callbacks, manager.vec_env_wrapper = manager._preprocess_hyperparams(
+        deepcopy(config["hyperparams"])
+    )
+    manager.n_timesteps = steps
+    manager.create_callbacks()
+    return manager

@@ -1,0 +1,36 @@
+"""Reads what the Zoo saved with a model. Like the model, these files can run code when they are loaded."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_sb3 import EnvironmentName
+from rl_zoo3.utils import create_test_env, get_saved_hyperparams
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+
+from sb3_ext.checkpoint.warm_starting import saved_beside
+
+
+def saved_flags(params_folder: Path) -> dict[str, Any]:
+    """The command-line arguments of the run whose ``args.yml`` is in this folder."""
+    return dict(yaml.unsafe_load((params_folder / "args.yml").read_bytes()))
+
+
+def saved_settings(params_folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run's hyperparameters, and the keyword arguments of its environment."""
+    hyperparams = dict(get_saved_hyperparams(str(params_folder))[0])
+    hyperparams.pop("normalize_kwargs", None)
+    return hyperparams, saved_flags(params_folder).get("env_kwargs") or hyperparams.get("env_kwargs") or {}
+
+
+def playback_env(model_path: Path, env_id: str, seed: int, **env_kwargs: Any) -> VecEnv:
+    """The environment as a model saw it: with its run's arguments, wrappers and frozen statistics, if it has a run."""
+    params_folder = model_path.parent / EnvironmentName(env_id)
+    hyperparams, saved_kwargs = saved_settings(params_folder) if (params_folder / "args.yml").is_file() else ({}, {})
+    env = create_test_env(
+        env_id, seed=seed, should_render=False, hyperparams=hyperparams, env_kwargs=saved_kwargs | env_kwargs
+    )
+    if statistics := saved_beside(model_path, "vecnormalize"):
+        env = VecNormalize.load(str(statistics), env)
+        env.training = env.norm_reward = False
+    return VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env

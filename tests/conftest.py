@@ -1,0 +1,15 @@
+import os
+
+import pytest
+import torch as th
+
+os.environ["OMP_NUM_THREADS"] = "1"
+th.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    """Every test runs in an empty folder, from which child processes can still import the test helpers."""
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(os.path.dirname(__file__)))
+    monkeypatch.chdir(tmp_path)
+    th.manual_seed(0)

@@ -1,0 +1,56 @@
+import re
+from pathlib import Path
+
+import pytest
+from stable_baselines3.common import callbacks
+from stable_baselines3.common.env_util import make_vec_env
+
+from tests.support import CONTRACTS, ROOT, ToyEnv, logged, tiny
+
+
+def test_evaluation_checkpoints_and_progress_bar(name):
+    evaluation = callbacks.EvalCallback(
+        make_vec_env(CONTRACTS[name].env), n_eval_episodes=1, eval_freq=20, best_model_save_path=".", log_path="."
+    )
+    model = tiny(name).learn(40, [evaluation, callbacks.CheckpointCallback(20, ".")], progress_bar=True)
+    assert evaluation.evaluations_timesteps == [20, 40]
+    assert Path("best_model.zip").is_file()
+    assert type(model).load("rl_model_20_steps").num_timesteps == 20
+
+
+def test_stop_callbacks(name):
+    stop = callbacks.StopTrainingOnRewardThreshold(-1e9)
+    evaluation = callbacks.EvalCallback(make_vec_env(CONTRACTS[name].env), stop, n_eval_episodes=1, eval_freq=25)
+    assert tiny(name).learn(1000, evaluation).num_timesteps == 25
+    model = tiny(name, ToyEnv(action=CONTRACTS[name].actions[0]))
+    assert model.learn(1000, callbacks.StopTrainingOnMaxEpisodes(3)).num_timesteps == 30
+
+
+def test_tensorboard_has_the_documented_tags_and_follows_the_schedule(name):
+    env = ToyEnv(action=CONTRACTS[name].actions[0])
+    model = tiny(name, env, learning_rate="lin_0.01", tensorboard_log="tb").learn(100, log_interval=1)
+    curves = logged(Path("tb", f"{type(model).__name__}_1"))
+
+    section = (
+        (ROOT / "docs" / CONTRACTS[name].doc_page).read_text(encoding="utf-8").split("## TensorBoard")[1].split("\n## ")[0]
+    )
+    rows = [row for row in section.splitlines() if "HMBSAC only" not in row or name == "hmbsac"]
+    assert set(re.findall(r"`(\w+/\w+)`", "\n".join(rows))) == set(curves)
+    for step, rate in curves["train/learning_rate"]:
+        assert rate == pytest.approx(0.01 * (1 - step / 100), abs=0.001)
+
+
+def test_continuing_keeps_the_schedule_and_the_curve(name):
+    env = ToyEnv(action=CONTRACTS[name].actions[0])
+    model = tiny(name, env, learning_rate="lin_0.01_0.001", tensorboard_log="tb").learn(40, log_interval=1)
+    model.save("model")
+    tiny(name, tensorboard_log="tb").learn(2)
+    model.learn(40, log_interval=1, reset_num_timesteps=False)
+    type(model).load("model", env).learn(40, log_interval=1, reset_num_timesteps=False)
+
+    own, other, loaded = (logged(folder) for folder in sorted(Path("tb").iterdir()))
+    assert [step for step, _ in own["rollout/ep_rew_mean"]] == list(range(10, 90, 10))
+    assert other == {}
+    assert [step for step, _ in loaded["rollout/ep_rew_mean"]] == [50, 60, 70, 80]
+    for curves in (own, loaded):
+        assert [rate for step, rate in curves["train/learning_rate"] if step > 50] == pytest.approx([0.001] * 3)

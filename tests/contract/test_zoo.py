@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import optuna
+import pytest
+from rl_zoo3.exp_manager import ExperimentManager
+
+from sb3_ext._registry import ALGORITHMS
+from sb3_ext.common.yaml_files import read_mapping
+from tests.support import CONTRACTS, ROOT, differences, sb3_ext, tiny_flags, zoo
+
+
+def test_train_enjoy_continue_and_inspect(name, monkeypatch, capsys):
+    env, cls = CONTRACTS[name].env, ALGORITHMS[name].cls
+    zoo(monkeypatch, "train", *tiny_flags(name, normalize=True), "-n", 40, "-tb", "runs", "-P")
+    zoo(monkeypatch, "enjoy", "--algo", name, "--env", env, "-f", "logs", "--no-render", "-n", 400)
+    assert "Mean reward" in capsys.readouterr().out
+
+    first = f"logs/{name}/{env}_1/{env}.zip"
+    zoo(monkeypatch, "train", "--algo", name, "--env", env, "-i", first, "-n", 40)
+    continued = cls.load(f"logs/{name}/{env}_2/{env}.zip")
+    assert (continued.num_timesteps, continued.batch_size) == (80, CONTRACTS[name].tiny["batch_size"])
+    assert differences(cls.load(first), continued)
+
+    sb3_ext("inspect", first, "--env", env, "--out", "views", "--episodes", 1)
+    assert list(Path("views").glob("*.png"))
+
+
+def test_a_plain_zoo_run_resumes(name, monkeypatch):
+    env, cls = CONTRACTS[name].env, ALGORITHMS[name].cls
+    flags = tiny_flags(name, learning_rate="lin_0.01", callback=[{"tests.support.SignalAt": {"step": 31}}])
+    with pytest.raises(SystemExit):
+        zoo(monkeypatch, "train", *flags, "-n", 60)
+    sb3_ext("resume", f"logs/{name}/{env}_1")
+    zoo(monkeypatch, "train", *flags, "-n", 60)
+    assert differences(*(cls.load(f"logs/{name}/{env}_{run}/{env}.zip") for run in (1, 2))) == []
+
+
+def test_optimize_completes_its_trials(name, monkeypatch):
+    search = ["-optimize", "--n-trials", 2, "--no-optim-plots", "--eval-episodes", 1, "--storage", "sqlite:///study.db"]
+    zoo(monkeypatch, "train", *tiny_flags(name), "-n", 40, *search, "--study-name", "study")
+    trials = optuna.load_study(study_name="study", storage="sqlite:///study.db").trials
+    assert [trial.state for trial in trials] == [optuna.trial.TrialState.COMPLETE] * 2
+    assert not [path for path in Path("logs", name).iterdir() if path.is_dir()]
+
+    zoo(monkeypatch, "train", *tiny_flags(name), "-n", 2, *search[-2:], "--study-name", "study", "--trial-id", 0)
+    [path] = Path("logs", name).glob("*_1/*.zip")
+    assert ALGORITHMS[name].cls.load(path).learning_rate == trials[0].params["learning_rate"]
+
+
+@pytest.mark.parametrize(
+    ("algo", "entry"), [(name, entry) for name in ALGORITHMS for entry in read_mapping(ROOT / "hyperparams" / f"{name}.yml")]
+)
+def test_every_yaml_entry_builds_its_model(algo, entry):
+    import argparse
+
+    env = "InvertedDoublePendulum-v5" if entry == "default" else entry
+    model, _ = ExperimentManager(argparse.Namespace(), algo, env, "logs", eval_freq=-1).setup_experiment()
+    assert isinstance(model, ALGORITHMS[algo].cls)
+    assert model.action_space.contains(model.predict(model.env.reset())[0][0])

@@ -1,0 +1,67 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from stable_baselines3.common.callbacks import BaseCallback
+
+from tests.experiments.test_sweep import SWEEP, model, write
+from tests.support import differences, python, sb3_ext
+
+
+class KillsItsRayWorker(BaseCallback):
+    """The worker is the parent of the run's process."""
+
+    def _on_step(self):
+        if self.num_timesteps == 130 and not Path("killed").exists():
+            Path("killed").touch()
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(1)
+        return True
+
+
+@pytest.fixture
+def ray_address(tmp_path, monkeypatch):
+    """A one-node Ray that stays on 127.0.0.1."""
+    # Without this file in the home folder, Ray queries cloud metadata services even with usage reporting off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Despite its name, this is what keeps Ray from taking the machine's outward address, on Linux too.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    # A short path, for Ray's Unix sockets.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        options = f"--port {port} --num-cpus 1 --num-gpus 0 --object-store-memory 80000000 --temp-dir {folder}"
+        command = f"start --head --block --node-ip-address 127.0.0.1 --include-dashboard false --disable-usage-stats {options}"
+        with subprocess.Popen(
+            [Path(sys.executable).with_name("ray"), *command.split()],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        ) as head:
+            try:
+                assert any("Ray runtime started" in line for line in head.stdout)
+                yield f"127.0.0.1:{port}"
+            finally:
+                head.terminate()
+                head.communicate()
+
+
+def test_a_lost_workers_job_resumes_from_its_checkpoint(ray_address):
+    write(SWEEP + "variants: {lost: {hyperparams: {callback: tests.experiments.test_ray.KillsItsRayWorker}}, plain: }")
+    assert python("-m", "sb3_ext.cli", "sweep", "sweep.yml", "--ray", ray_address).stdout.count("done") == 2
+    assert "at step 132 of 200" in Path("logs/sweep/CartPole-v1/dqn-lost/seed_4/output.txt").read_text()
+    assert differences(model("lost"), model("plain")) == []
+
+
+def test_ray_is_never_started_for_the_user():
+    with pytest.raises(ValueError, match="address of a running cluster"):
+        sb3_ext("sweep", write(SWEEP), "--ray", "local")

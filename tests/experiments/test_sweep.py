@@ -1,0 +1,90 @@
+import json
+from pathlib import Path
+
+import pytest
+from stable_baselines3 import DQN
+
+from sb3_ext.experiments.sweep_file import read_jobs
+from tests.support import ROOT, differences, sb3_ext
+
+SWEEP = """\
+algos: [dqn]
+envs: CartPole-v1
+seeds: [4]
+n_timesteps: 2e2
+eval_freq: 100
+eval_episodes: 1
+hyperparams: {learning_starts: 20, train_freq: 4, gradient_steps: 1, learning_rate: 1e-3, policy_kwargs: {net_arch: [8]}}
+"""
+
+
+def write(text):
+    Path("sweep.yml").write_text(text)
+    return Path("sweep.yml")
+
+
+def model(variant, folder="logs/sweep"):
+    return DQN.load(f"{folder}/CartPole-v1/dqn-{variant}/seed_4/dqn/CartPole-v1_1/CartPole-v1.zip")
+
+
+def test_the_grid_and_its_overrides():
+    found = read_jobs(
+        write(SWEEP.replace("[4]", "[1, 0]") + "variants:\n  a:\n  b: {algos: [ppo, a2c], hyperparams: {gamma: 0.5}}")
+    )
+    assert [job.name for job in found[:4]] == [
+        f"CartPole-v1/{name}" for name in ("dqn-a/seed_0", "ppo-b/seed_0", "a2c-b/seed_0", "dqn-a/seed_1")
+    ]
+    assert len(found) == 6
+    assert found[1].settings["hyperparams"] == found[0].settings["hyperparams"] | {"gamma": 0.5}
+
+
+def test_text_reaches_the_zoo_as_text():
+    text = "__import__('os').getcwd() \" $(x)"
+    [job] = read_jobs(write(SWEEP + f"env_kwargs: {{a: {json.dumps(text)}, b: [.inf]}}"))
+    *_, first, second = job.flags(Path())
+    assert [eval(flag.partition(":")[2]) for flag in (first, second)] == [text, [float("inf")]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SWEEP.replace("seeds", "seed"), "Did you mean 'seeds'"),
+        (SWEEP.replace("[4]", "[]"), "seeds is missing or empty"),
+        (SWEEP.replace("[4]", "1, 2"), "each seed must be a whole number"),
+        (SWEEP.replace("[4]", "[4, 4]"), "listed twice"),
+        (SWEEP.replace("[4]", str(list(range(10_001)))), "at most 10000 runs"),
+        (SWEEP + "variants: {../up: }", "names a folder"),
+        (SWEEP + "variants: {a: {gamma: 1}}", "Variant 'a' has no 'gamma'"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_sweep_file_names_its_cause(text, message):
+    with pytest.raises(ValueError, match=message):
+        read_jobs(write(text))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/*.yml")), ids=lambda path: path.stem)
+def test_each_shipped_sweep_has_its_results(path):
+    saved = json.loads((ROOT / "sweeps/results" / f"{path.stem}.json").read_bytes())["runs"]
+    assert {(job.env, job.algo, job.variant, job.seed) for job in read_jobs(path)} == {
+        (run["env"], run["algo"], run["variant"], run["seed"]) for run in saved
+    }
+
+
+def test_a_failure_stops_nothing_and_a_second_sweep_skips_and_resumes(capsys):
+    killed = "{save_freq: 40, hyperparams: {callback: [{tests.support.SignalAt: {step: 130, name: SIGKILL}}]}}"
+    write(SWEEP + f"variants: {{killed: {killed}, plain: }}")
+    with pytest.raises(RuntimeError, match="1 of 2 runs failed"):
+        sb3_ext("sweep", "sweep.yml")
+    assert "FAILED CartPole-v1/dqn-killed/seed_4: exit code -9" in capsys.readouterr().out
+    sb3_ext("sweep", "sweep.yml", "-j", 2)
+    output = capsys.readouterr().out
+    assert "2 runs, of which 1 are finished" in output and "dqn-plain" not in output
+    assert "at step 120 of 200" in Path("logs/sweep/CartPole-v1/dqn-killed/seed_4/output.txt").read_text()
+    assert differences(model("killed"), model("plain")) == []
+
+    sb3_ext("report", "logs/sweep", "--markdown")
+    assert "| CartPole-v1 | dqn killed | 200 |" in capsys.readouterr().out
+    write(SWEEP.replace("1e-3", "1e-2") + "variants: {plain: }")
+    with pytest.raises(ValueError, match="was run with other settings"):
+        sb3_ext("sweep", "sweep.yml")

@@ -1,0 +1,101 @@
+import math
+
+import pytest
+import torch as th
+from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
+from torch.testing import assert_close
+
+from sb3_ext.hmbsac import losses
+from sb3_ext.hmbsac.adam import adam_state, adam_step
+from sb3_ext.hmbsac.scaler import Scaler
+
+T = th.tensor
+
+
+def test_soft_target_takes_the_lower_critic_and_stops_at_a_termination():
+    next_q = T([[10.0, 99.0, 99.0], [77.0, 20.0, 99.0]])
+    target = losses.soft_target(T([1.0, 2.0, 3.0]), T([0.5, 0.9, 0.0]), next_q, T([-4.0, 2.0, 55.0]), T(0.5))
+    assert_close(target, T([1 + 0.5 * 12, 2 + 0.9 * 19, 3]))
+
+
+def test_n_step_returns_stop_at_a_termination_and_at_the_end():
+    rewards, terminated = T([[1.0, 1], [2, 2], [4, 99], [8, 99]]), T([[0.0, 0], [0, 1], [0, 0], [0, 0]])
+    returns, carry = losses.n_step_returns(rewards, terminated, 0.5, 3)
+    assert (returns[:, 0].tolist(), carry[:, 0].tolist()) == ([3, 6, 8, 8], [0.25, 0.25, 0.5, 1])
+    assert (returns[:2, 1].tolist(), carry[:2, 1].tolist()) == ([2, 2], [0, 0])
+
+
+def test_sac_losses_on_worked_examples():
+    q = T([[1.0, 5.0], [3.0, 2.0]])
+    assert losses.critic_loss(q, T([1.0, 2.0])) == 0.5 * (9 / 2 + 4 / 2)
+    assert losses.actor_loss(q, T([2.0, -4.0]), T(0.5)) == ((1 - 1) + (-2 - 2)) / 2
+    assert losses.ent_coef_loss(T(2.0), T([3.0, 5.0]), -1.0) == -6
+
+
+def test_squashed_gaussian_agrees_with_sb3():
+    mean, log_std, noise = th.randn(3, 100, 4) / 2
+    sample, log_prob = losses.squashed_gaussian(mean, log_std, noise)
+    reference = SquashedDiagGaussianDistribution(4).proba_distribution(mean, log_std)
+    assert_close(log_prob.sum(1), reference.log_prob(sample, mean + log_std.exp() * noise))
+
+
+def test_regression_loss():
+    assert losses.regression_loss(T([1.0, 4.0]), None, T([1.0, 2.0])) == 1
+    assert_close(losses.regression_loss(T([3.0]), T([math.log(4)]), T([1.0])), T(0.5 * (1 + math.log(4))))
+
+
+def test_log_variance_is_bounded_and_keeps_its_order():
+    bounded = losses.bound_log_variance(T([-1e4, -14.0, -5.0, 3.0, 1e4]))
+    assert_close(bounded[[0, 2, 4]], T([losses.LOG_VARIANCE_MIN, -5.0, losses.LOG_VARIANCE_MAX]), atol=0.01, rtol=0)
+    assert (bounded.diff() > 0).all()
+
+
+def test_ensemble_moments_are_those_of_the_mixture():
+    moments = losses.ensemble_moments(T([[[1.0]], [[7.0]]]), T([[[2.0]], [[30.0]]]))
+    assert [part.item() for part in (*moments, moments.total_std)] == [4, 3, 4, 5]
+
+
+def test_calibration_score_limits():
+    assert losses.calibration_score(th.randn(20_000)) < 1e-3
+    assert losses.calibration_score(th.full((10,), 100.0)) == pytest.approx(2.85)
+    assert losses.calibration_score(th.zeros(10)) == pytest.approx(2.85)
+
+
+@pytest.mark.parametrize("scale", [0.2, 1.0, 4.0])
+def test_temperature_recovers_the_true_scale(scale):
+    assert losses.fit_temperature(scale * th.randn(5000)) == pytest.approx(scale, rel=0.08)
+
+
+def test_adam_step_is_pytorchs_adam():
+    theirs = [th.randn(4, 3, requires_grad=True), th.randn((), requires_grad=True)]
+    ours = [p.detach().clone().requires_grad_() for p in theirs]
+    reference, holder = th.optim.Adam(theirs, 0.01), th.optim.Adam(ours, 0.01)
+    for _ in range(20):
+        for p in theirs:
+            p.grad = th.randn_like(p)
+        reference.step()
+        adam_step(adam_state(holder), [p.grad for p in theirs], T(0.01))
+    assert_close(ours, theirs)
+    assert_close(holder.state_dict()["state"], reference.state_dict()["state"])
+
+
+@pytest.mark.parametrize("sizes", [(50,), (1, 1, 48), (20, 0, 30)])
+def test_scaler_equals_the_statistics_of_all_rows(sizes):
+    rows, scaler = th.randn(50, 3) * T([1, 100, 1e-3]) + T([5, -40, 0]), Scaler(3)
+    for part in rows.split(sizes):
+        scaler.update(part)
+    assert_close(scaler(rows), (rows - rows.mean(0)) / rows.std(0, correction=0), atol=1e-4, rtol=1e-4)
+
+
+def test_scaler_survives_a_constant_column_that_starts_to_vary():
+    scaler = Scaler(2)
+    scaler.update(T([[0.0, 1234.567]]).expand(100, 2))
+    assert_close(scaler(T([[1.0, 1235.567]])), T([[1.0, 1.0]]), atol=1e-3, rtol=0)
+    scaler.update(T([[1e-3, 1235.567]]))
+    assert_close(scaler(T([[1e-3, 1235.567]])), T([[10.0, 10.0]]), atol=0.1, rtol=0)
+
+
+def test_fixed_scales_ignore_the_data():
+    scaler = Scaler(2, [1, 8])
+    scaler.update(th.randn(9, 2))
+    assert scaler(T([[3.0, 4.0]])).tolist() == [[3, 0.5]]

@@ -1,0 +1,86 @@
+"""Hyperparameters as people type them."""
+
+from pathlib import Path
+
+import pytest
+from rl_zoo3 import ALGOS
+
+from sb3_ext.common.guards import NonFiniteError
+from sb3_ext.common.yaml_files import read_mapping
+from tests.support import sb3_ext, zoo
+
+TYPED = """\
+# Réglages für das Pendel: τ = 0.005
+Pendulum-v1:
+  policy: MlpPolicy
+  n_timesteps: 1e1
+  learning_rate: {rate}
+  buffer_size: {size}
+  batch_size: 2e0
+  tau: 5e-3
+"""
+
+
+def train(algo, monkeypatch, text, *more):
+    Path("typed.yml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    flags = ["--algo", algo, "--env", "Pendulum-v1", "-conf", "typed.yml", *more]
+    zoo(monkeypatch, "train", *flags) if algo == "hmbsac" else sb3_ext("train", *flags)
+    return ALGOS[algo].load(f"logs/{algo}/Pendulum-v1_1/Pendulum-v1.zip")
+
+
+@pytest.mark.parametrize("algo", ["hmbsac", "sac"])
+@pytest.mark.parametrize(("rate", "at_a_quarter", "size"), [("1e-3", 1e-3, "1e6"), ("cos_0.001", 8.5355e-4, "!!float 1e6")])
+def test_numbers_and_schedules(algo, rate, at_a_quarter, size, monkeypatch):
+    model = train(algo, monkeypatch, TYPED.format(rate=rate, size=size))
+    assert model.lr_schedule(0.75) == pytest.approx(at_a_quarter, rel=1e-4)
+    assert (model.num_timesteps, repr(model.buffer_size), repr(model.batch_size), model.tau) == (10, "1000000", "2", 0.005)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_windows_line_ends_and_byte_order_marks(encoding):
+    text = TYPED.format(rate="1e-3", size=5)
+    Path("clean.yml").write_bytes(text.encode())
+    Path("windows.yml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_mapping("windows.yml") == read_mapping("clean.yml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TYPED.format(rate="sqrt_0.1", size=5), "learning_rate='sqrt_0.1' is not a schedule"),
+        (TYPED.format(rate=0.1, size=1.5), "buffer_size must be a whole number"),
+        (TYPED.format(rate=0.1, size="1,000"), "buffer_size must be a whole number"),
+        (TYPED.format(rate=0.1, size=5) + "  gamma: 0,99", "gamma must be a number"),
+        (TYPED.format(rate=0.1, size=5) + "  gama: 0.9", "Did you mean 'gamma'"),
+        (TYPED.format(rate=0.1, size=5) + "  tau: 0.9", "'tau' is given twice"),
+        (TYPED.format(rate=0.1, size=5).replace("Pendulum", "pendulum"), "is spelt 'Pendulum-v1'"),
+        (TYPED.format(rate=0.1, size=5).encode("cp1252", "replace"), "save it as UTF-8"),
+        ("Pendulum-v1:\n\tpolicy: MlpPolicy", "not valid YAML"),
+        ("", "is empty"),
+    ],
+)
+@pytest.mark.parametrize("algo", ["hmbsac", "sac"])
+def test_bad_input_names_its_cause_and_leaves_no_run_folder(algo, text, message, monkeypatch):
+    with pytest.raises(ValueError, match=message):
+        train(algo, monkeypatch, text)
+    assert not list(Path().glob("logs/*/*"))
+
+
+def test_a_model_that_refuses_its_settings_leaves_no_run_folder(monkeypatch):
+    with pytest.raises(ValueError, match="beta must be"):
+        train("hmbsac", monkeypatch, TYPED.format(rate=0.1, size=5), "--hyperparams", "beta:-1")
+    assert not list(Path().glob("logs/*/*"))
+
+
+def test_the_entrys_env_kwargs_reach_the_evaluation(monkeypatch):
+    import numpy as np
+
+    text = TYPED.format(rate=0.1, size=5) + "  env_kwargs: {max_episode_steps: 7}"
+    train("hmbsac", monkeypatch, text, "--eval-freq", 10)
+    assert np.load("logs/hmbsac/Pendulum-v1_1/evaluations.npz")["ep_lengths"].max() == 7
+
+
+def test_stock_dqn_stops_at_a_nan_reward():
+    wrapper = "env_wrapper:[{'gymnasium.wrappers.ClipReward': {'min_reward': float('nan')}}]"
+    with pytest.raises(NonFiniteError, match="reward at step 1"):
+        sb3_ext("train", "--algo", "dqn", "--env", "CartPole-v1", "-n", 50, "--hyperparams", wrapper)
