@@ -87,9 +87,7 @@ def main() -> None:
     unbroken = new_model(args.seed).learn(total)
     np.testing.assert_array_equal(survivor.policy.parameters_to_vector(), unbroken.policy.parameters_to_vector())
     np.testing.assert_array_equal(survivor.replay_buffer.observations, unbroken.replay_buffer.observations)
-    print(
-        f"{args.kills} kills, {mid_write} of them while a file was being written: nothing lost, and bit-identical at step {total}"
-    )
+    print(f"{args.kills} kills, {mid_write} of them in mid-write: nothing lost, and bit-identical at step {total}")
 
 
 if __name__ == "__main__":

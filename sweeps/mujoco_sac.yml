@@ -1,4 +1,4 @@
-# Stock SAC beside mujoco.yml, with the Zoo's settings for these tasks, which it lists under their v4 names.
+# Stock SAC beside hopper.yml and half_cheetah.yml, with the settings that the Zoo lists for their v4 versions.
 algos: [sac]
 envs: [Hopper-v5, HalfCheetah-v5]
 seeds: [0, 1, 2]

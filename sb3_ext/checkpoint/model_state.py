@@ -85,7 +85,7 @@ def restore_logger(state: dict[str, Any], run_folder: Path, num_timesteps: int) 
         # Tells TensorBoard to drop what the killed process logged after the checkpoint.
         events = th.utils.tensorboard.writer
         restart = events.Event(session_log=events.SessionLog(status=events.SessionLog.START))
-        output.writer.file_writer.add_event(restart, num_timesteps + 1)  # type: ignore[union-attr]
+        output.writer.file_writer.add_event(restart, num_timesteps + 1)  # type: ignore[attr-defined]
         logger.output_formats.append(output)
     for key, value, excluded in state["unwritten"]:
         logger.record(key, value, excluded)

@@ -12,6 +12,7 @@ from sb3_ext.experiments.statistics import bootstrap_interval, centre, steps_to_
 
 
 def _number(value: float | np.ndarray) -> str:
+    value = float(value)
     if not math.isfinite(value):
         return "never" if value == math.inf else str(value)
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

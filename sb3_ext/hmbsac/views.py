@@ -1,7 +1,7 @@
 """What ``sb3-ext inspect`` shows of MBSAC and HMBSAC: how well the model predicts episodes that it has never seen."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -38,10 +38,10 @@ def figures(model: MBSAC, n_episodes: int) -> dict[str, Figure]:
 def play(model: MBSAC) -> Episode:
     env, normalizer = model.env, model.get_vec_normalize_env()
     assert env is not None
-    obs, seen, actions = env.reset(), [], []
-    seen.append(obs)
+    obs: Any = env.reset()
+    seen, actions = [obs], []
     for _ in range(MAX_EPISODE_STEPS):
-        action, _ = model.predict(obs)  # type: ignore[arg-type]
+        action, _ = model.predict(obs)
         obs, _, [done], [info] = env.step(action)
         actions.append(model.policy.scale_action(action).ravel())
         seen.append(model.policy.obs_to_tensor(info["terminal_observation"])[0] if done else obs)
@@ -106,24 +106,16 @@ def _rollout_error(model: MBSAC, episodes: list[Episode]) -> Figure:
 
 def _trajectories(model: MBSAC, episode: Episode) -> Figure:
     n_steps = min(4 * HORIZON, len(episode.action))
-    pieces = [
-        (
-            start,
-            *(
-                part[:, 0].cpu()
-                for part in replay(model, episode.obs[start, None], episode.action[start:n_steps][:HORIZON, None])
-            ),
-        )
-        for start in range(0, n_steps, HORIZON)
-    ]
+    actions = episode.action[:n_steps, None].split(HORIZON)
+    pieces = [replay(model, episode.obs[i * HORIZON, None], piece) for i, piece in enumerate(actions)]
     n_panels = min(episode.obs.shape[1], MAX_PANELS)
     n_columns = min(n_panels, 3)
     figure = Figure((max(4 * n_columns, 8), 0.8 + 2.4 * math.ceil(n_panels / n_columns)), layout="constrained")
     for dim in range(n_panels):
         axes = figure.add_subplot(math.ceil(n_panels / n_columns), n_columns, dim + 1)
         axes.plot(episode.obs[: n_steps + 1, dim].cpu(), "k")
-        for start, states, deviation in pieces:
-            steps, mean, spread = start + np.arange(len(states)), states[:, dim], 2 * deviation[:, dim]
+        for i, (states, deviation) in enumerate(pieces):
+            steps, mean, spread = i * HORIZON + np.arange(len(states)), states[:, 0, dim].cpu(), 2 * deviation[:, 0, dim].cpu()
             axes.plot(steps, mean, "C1--")
             axes.fill_between(steps, mean - spread, mean + spread, color="C1", alpha=0.25, linewidth=0)
         axes.set(title=f"Observation {dim}", xlabel="Step")

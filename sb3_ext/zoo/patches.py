@@ -27,8 +27,8 @@ def register() -> None:
         ALGOS[name] = cls
         HYPERPARAMS_SAMPLER[name] = functools.partial(sample, name)
         # The sampled names are the constructor's own.
-        HYPERPARAMS_CONVERTER[name] = dict
-    ExperimentManager.__new__ = staticmethod(_new_manager)  # type: ignore[method-assign, assignment]
+        HYPERPARAMS_CONVERTER[name] = lambda params: dict(params)
+    ExperimentManager.__new__ = staticmethod(_new_manager)  # type: ignore[method-assign]
 
 
 def _new_manager(cls: type, args: Any = None, algo: str | None = None, *_: Any, **__: Any) -> Any:

@@ -84,7 +84,7 @@ def test_overrides_at_load_take_effect_or_are_refused(name):
     cls, env = type(model), gym.make(CONTRACTS[name].env)
     loaded = cls.load("model", env, learning_rate="const_0.25", policy_kwargs=CONTRACTS[name].tiny["policy_kwargs"]).learn(40)
     assert loaded.logger.name_to_value["train/learning_rate"] == 0.25
-    with pytest.raises(ValueError, match="'lerning_rate'. Did you mean 'learning_rate'"):
+    with pytest.raises(ValueError, match=r"'lerning_rate'\. Did you mean 'learning_rate'"):
         cls.load("model", lerning_rate=0.1)
     with pytest.raises(ValueError, match="policy_kwargs cannot change"):
         cls.load("model", policy_kwargs=dict(net_arch=[5]))
