@@ -1,6 +1,6 @@
 """Show that time per step and memory stay flat over ten times the length of the shipped Pendulum run.
 
-    python scripts/bench_scaling.py
+python scripts/bench_scaling.py
 """
 
 import argparse

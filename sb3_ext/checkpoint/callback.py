@@ -10,7 +10,13 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_ext.checkpoint.callback_state import capture_callbacks, restore_callbacks, walk
 from sb3_ext.checkpoint.environments import capture_env, shield_workers
-from sb3_ext.checkpoint.model_state import capture_buffer, capture_logger, capture_randomness, restore_randomness
+from sb3_ext.checkpoint.model_state import (
+    capture_buffer,
+    capture_logger,
+    capture_randomness,
+    loose_tensors,
+    restore_randomness,
+)
 from sb3_ext.checkpoint.plain import has_protocol
 from sb3_ext.checkpoint.signals import DeferredSignals
 from sb3_ext.checkpoint.store import CheckpointError, CheckpointStore
@@ -135,6 +141,7 @@ class ResumableCallback(BaseCallback):
             "cut_short": self._in_rollout,
             "refilling": getattr(model, "_refilling", False),
             "own": model.get_checkpoint_state() if has_protocol(model) else None,  # type: ignore[attr-defined]
+            "tensors": {name: [t.detach().cpu() for t in tensors] for name, tensors in loose_tensors(model).items()},
             "buffer": None if buffer is None else capture_buffer(buffer),
             "env": capture_env(self.training_env),
             "callbacks": capture_callbacks(self._root),

@@ -1,5 +1,6 @@
 """The parts of a model that SB3's ``save`` leaves out, or that its ``load`` and ``learn`` reset."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,17 @@ def restore_buffer(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
         for key, part in parts.items():
             array = getattr(buffer, name) if key is None else getattr(buffer, name)[key]
             array[: len(part)] = part
+
+
+def loose_tensors(model: BaseAlgorithm) -> dict[str, list[th.Tensor]]:
+    """Tensors kept outside the networks, such as LSTM states or ARS's weights. ``load`` resets them."""
+
+    def leaves(value: Any) -> list[th.Tensor]:
+        if isinstance(value, tuple):
+            return [tensor for part in value for tensor in leaves(part)]
+        return [value] if isinstance(value, th.Tensor) else []
+
+    return {name: tensors for name, value in vars(model).items() if (tensors := leaves(value))}
 
 
 def _noise_distributions(model: BaseAlgorithm) -> Iterator[StateDependentNoiseDistribution]:
@@ -81,11 +93,15 @@ def restore_logger(state: dict[str, Any], run_folder: Path, num_timesteps: int) 
     logger = configure(format_strings=["stdout"] if state["stdout"] else [])
     if state["tensorboard"] is not None:
         logger.dir = str(run_folder / state["tensorboard"])
+        # TensorBoard reads event files in the order of their names, which begin with the time in whole seconds.
+        if any(Path(logger.dir).glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1)
         output = TensorBoardOutputFormat(logger.dir)
-        # Tells TensorBoard to drop what the killed process logged after the checkpoint.
+        # Tells it to drop what the killed process logged after the checkpoint. It takes the first for the run's start.
         events = th.utils.tensorboard.writer
         restart = events.Event(session_log=events.SessionLog(status=events.SessionLog.START))
-        output.writer.file_writer.add_event(restart, num_timesteps + 1)  # type: ignore[attr-defined]
+        for _ in range(2):
+            output.writer.file_writer.add_event(restart, num_timesteps + 1)  # type: ignore[attr-defined]
         logger.output_formats.append(output)
     for key, value, excluded in state["unwritten"]:
         logger.record(key, value, excluded)

@@ -14,7 +14,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from sb3_ext.checkpoint.callback import ResumableCallback
 from sb3_ext.checkpoint.callback_state import walk
 from sb3_ext.checkpoint.environments import restore_env
-from sb3_ext.checkpoint.model_state import restore_buffer, restore_logger
+from sb3_ext.checkpoint.model_state import loose_tensors, restore_buffer, restore_logger
 from sb3_ext.checkpoint.store import Checkpoint, CheckpointError, CheckpointStore
 from sb3_ext.common.safeguards import safeguarded
 
@@ -79,6 +79,9 @@ def restore_model(
     """The model as it was, ready for ``learn(reset_num_timesteps=False)`` with ``saver`` among its callbacks."""
     model = safeguarded(state["algorithm"]).load(io.BytesIO(checkpoint.model), env, device, force_reset=False)
     restore_env(model.env, state["env"])
+    for name, tensors in loose_tensors(model).items():
+        for tensor, saved in zip(tensors, state["tensors"][name], strict=True):
+            tensor.data = saved.to(tensor.device)
     if state["buffer"] is not None:
         restore_buffer(model.replay_buffer, state["buffer"])
         model._refilling = state["refilling"]

@@ -17,6 +17,9 @@ class FiniteGuard(BaseCallback):
         self._check("observation", self.model._last_obs)
 
     def _on_step(self) -> bool:
+        if "new_obs" not in self.locals:
+            # ARS runs whole episodes out of its callbacks' sight.
+            return True
         self._check("observation", self.locals["new_obs"])
         self._check("reward", self.locals["rewards"])
         for info in self.locals["infos"]:

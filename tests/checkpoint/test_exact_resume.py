@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMoni
 
 from sb3_ext.checkpoint import CheckpointError, ResumableCallback, resume
 from sb3_ext.checkpoint.environments import capture_env, restore_env
+from sb3_ext.checkpoint.store import CheckpointStore
 from tests.support import SignalAt, ToyEnv, differences, python, sb3_ext, snapshot
 
 SMALL = dict(policy_kwargs=dict(net_arch=[8]), learning_rate="lin_0.01", batch_size=8)
@@ -30,6 +31,10 @@ CASES = {
         "CartPole-v1",
         OFF_POLICY | dict(train_freq=3, gradient_steps=1, target_update_interval=17, exploration_fraction=0.9),
     ),
+    "qrdqn": ("qrdqn", "CartPole-v1", OFF_POLICY | dict(train_freq=3, gradient_steps=1)),
+    "crossq": ("crossq", "Pendulum-v1", OFF_POLICY),
+    "a2c": ("a2c", "CartPole-v1", dict(n_envs=2)),
+    "trpo": ("trpo", "CartPole-v1", SMALL | dict(n_steps=16, n_envs=2, n_critic_updates=1)),
     "tqc": ("tqc", "Pendulum-v1", OFF_POLICY),
     "ppo": ("ppo", "CartPole-v1", ON_POLICY | dict(normalize=True, frame_stack=2)),
     "ppo-gsde": ("ppo", "Pendulum-v1", ON_POLICY),
@@ -83,6 +88,21 @@ def test_a_signal_to_the_whole_process_group_with_subprocess_environments(name, 
     python("-m", "sb3_ext.cli", "resume", "logs/sac/Pendulum-v1_1")
     sb3_ext(*arguments)
     assert differences(final("sac", 1), final("sac", 2)) == []
+
+
+def test_ars_resumes_from_its_own_weights():
+    with pytest.raises(SystemExit):
+        hyperparams = ["n_delta:2", "learning_rate:0.1", f"callback:{[signal_at(100)]}"]
+        sb3_ext("train", "--algo", "ars", "--env", "CartPole-v1", "--seed", 0, "-n", 10_000, "--hyperparams", *hyperparams)
+    model = resume(
+        "logs/ars/CartPole-v1_1",
+        make_vec_env("CartPole-v1"),
+        total_timesteps=CheckpointStore("logs/ars/CartPole-v1_1").claim_latest().manifest["num_timesteps"],
+    )
+    assert model.weights.abs().sum() > 0
+    np.testing.assert_array_equal(model.weights, model.policy.parameters_to_vector())
+    sb3_ext("resume", "logs/ars/CartPole-v1_1", "-n", model.num_timesteps + 1)
+    assert Path("logs/ars/CartPole-v1_1/summary.json").is_file()
 
 
 @pytest.mark.parametrize("algorithm", [DQN, SAC])

@@ -32,8 +32,12 @@ def ray_address(tmp_path, monkeypatch):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # With reporting off it still reports that much, unless it has no address to send to.
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "")
     # Despite its name, this is what keeps Ray from taking the machine's outward address, on Linux too.
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    ray = Path(sys.executable).with_name("ray")
+    subprocess.run([ray, "get-auth-token", "--generate"], check=True, capture_output=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -42,7 +46,7 @@ def ray_address(tmp_path, monkeypatch):
         options = f"--port {port} --num-cpus 1 --num-gpus 0 --object-store-memory 80000000 --temp-dir {folder}"
         command = f"start --head --block --node-ip-address 127.0.0.1 --include-dashboard false --disable-usage-stats {options}"
         with subprocess.Popen(
-            [Path(sys.executable).with_name("ray"), *command.split()],
+            [ray, *command.split()],
             stdout=subprocess.PIPE,
             text=True,
             env=os.environ | {"PYTHONUNBUFFERED": "1"},
