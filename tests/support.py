@@ -1,6 +1,7 @@
 """Tiny tasks, tiny models and ways to compare them."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -169,8 +170,6 @@ def python(*arguments, check=True, **options):
 
 def zoo(monkeypatch, command, *arguments):
     """``python -m rl_zoo3.COMMAND``, in this process."""
-    import runpy
-
     monkeypatch.setattr(sys, "argv", [command, *map(str, arguments)])
     monkeypatch.delitem(sys.modules, f"rl_zoo3.{command}", raising=False)
     runpy.run_module(f"rl_zoo3.{command}", run_name="__main__")

@@ -1,6 +1,7 @@
 """Reads YAML as people type it."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,17 @@ def read_mapping(path: str | Path) -> dict[Any, Any]:
     return content
 
 
+def number(value: Any, name: str, kind: str = "a number") -> float:
+    """``value`` as a number, in quotes or not."""
+    if not isinstance(value, bool):
+        with suppress(TypeError, ValueError):
+            return float(value)
+    raise ValueError(f"{name} must be {kind}, got {value!r}")
+
+
 def whole_number(value: Any, name: str) -> int:
     """``value`` as an integer, where it is one however it was written."""
-    if isinstance(value, bool) or not isinstance(value, int | float) or not float(value).is_integer():
+    result = number(value, name, "a whole number")
+    if not result.is_integer():
         raise ValueError(f"{name} must be a whole number, got {value!r}")
-    return int(value)
+    return int(result)

@@ -4,7 +4,7 @@ import typing
 from typing import Any
 
 from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
-from sb3_ext.common.yaml_files import read_mapping, whole_number
+from sb3_ext.common.yaml_files import number, read_mapping, whole_number
 
 # Keys that the Zoo itself consumes.
 _ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
@@ -31,20 +31,25 @@ def read_entry(path: str, env_id: str, is_atari: bool) -> dict[str, Any]:
 
 
 def checked(hyperparams: dict[str, Any], cls: type) -> dict[str, Any]:
-    """Refuse unknown names and text given for a number, and make ``1e6`` an integer where one is wanted."""
+    """Refuse unknown names, and give each number the type that its argument wants."""
     parameters = constructor_parameters(cls)
     refuse_unknown(hyperparams, {*parameters, *_ZOO_COUNTS, *_ZOO_OTHERS} - _FROM_FLAGS, cls.__name__)
     for name in ("policy", "n_timesteps"):
         if name not in hyperparams:
             raise ValueError(f"The hyperparameters must include {name}.")
-    result = dict(hyperparams)
-    for name, value in hyperparams.items():
-        annotation = int if name in _ZOO_COUNTS else parameters[name].annotation if name in parameters else None
-        types = set(typing.get_args(annotation)) - {type(None)} or {annotation}
-        if value is None:
-            continue
-        if types == {int} or (int in types and float not in types and isinstance(value, float)):
-            result[name] = whole_number(value, name)
-        elif types in ({float}, {bool}) and isinstance(value, str):
-            raise ValueError(f"{name} must be {'a number' if float in types else 'true or false'}, got the text {value!r}")
-    return result
+    annotations = {name: parameter.annotation for name, parameter in parameters.items()} | dict.fromkeys(_ZOO_COUNTS, int)
+    return {name: _as_annotated(name, value, annotations.get(name)) for name, value in hyperparams.items()}
+
+
+def _as_annotated(name: str, value: Any, annotation: Any) -> Any:
+    types = set(typing.get_args(annotation)) or {annotation}
+    if value is None and type(None) in types:
+        return None
+    types.discard(type(None))
+    if types == {int} or (int in types and float not in types and isinstance(value, float | str)):
+        return whole_number(value, name)
+    if types == {float}:
+        return number(value, name)
+    if types == {bool} and value not in (True, False):
+        raise ValueError(f"{name} must be true or false, got {value!r}")
+    return value

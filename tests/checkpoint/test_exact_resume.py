@@ -1,5 +1,6 @@
 """Stock algorithms: SIGTERM, then resume, ends on the very weights of an unbroken run."""
 
+import pickle
 import signal
 from pathlib import Path
 
@@ -135,8 +136,6 @@ def test_extending_a_finished_run_equals_one_long_run(capsys):
     ["Ant-v5", "Humanoid-v5", "Reacher-v5", "Pusher-v5", "Acrobot-v1", "MountainCar-v0", "FrozenLake-v1", "SB3Ext/Point-v0"],
 )
 def test_environment_state(env_id):
-    import pickle
-
     def build():
         env = VecMonitor(DummyVecEnv([lambda: gym.make(env_id, max_episode_steps=12)]))
         return env if env_id.startswith("Frozen") else VecFrameStack(env, 2)

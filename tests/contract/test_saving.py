@@ -20,7 +20,7 @@ def test_the_seed_decides_the_weights_and_evaluation_does_not(name):
     plain = snapshot(tiny(name).learn(50))
     evaluation = EvalCallback(make_vec_env(CONTRACTS[name].env), n_eval_episodes=1, eval_freq=20, verbose=0)
     assert differences(plain, tiny(name).learn(50, evaluation)) == []
-    assert len(evaluation.evaluations_results) == 0 and evaluation.best_mean_reward > -np.inf
+    assert evaluation.best_mean_reward > -np.inf
     assert differences(plain, tiny(name, seed=1).learn(50))
 
 

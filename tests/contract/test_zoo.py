@@ -1,3 +1,4 @@
+import argparse
 from pathlib import Path
 
 import optuna
@@ -51,8 +52,6 @@ def test_optimize_completes_its_trials(name, monkeypatch):
     ("algo", "entry"), [(name, entry) for name in ALGORITHMS for entry in read_mapping(ROOT / "hyperparams" / f"{name}.yml")]
 )
 def test_every_yaml_entry_builds_its_model(algo, entry):
-    import argparse
-
     env = "InvertedDoublePendulum-v5" if entry == "default" else entry
     model, _ = ExperimentManager(argparse.Namespace(), algo, env, "logs", eval_freq=-1).setup_experiment()
     assert isinstance(model, ALGORITHMS[algo].cls)

@@ -9,8 +9,9 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch.testing import assert_close
 
 from sb3_ext import HMBSAC, MBSAC
+from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.hmbsac import compiler, mbsac, update
-from tests.support import ToyEnv, differences, python, snapshot, tiny
+from tests.support import SignalAt, ToyEnv, differences, python, snapshot, tiny
 
 
 def stacked(networks, part):
@@ -66,9 +67,6 @@ def test_losses_gradients_and_step_equal_sb3s(monkeypatch):
 
 
 def test_compiled_equals_eager_and_resumes_exactly():
-    from sb3_ext.checkpoint import ResumableCallback, resume
-    from tests.support import SignalAt
-
     eager, compiled = (tiny("hmbsac", torch_compile=flag).learn(30) for flag in (False, True))
     assert compiled.logger.name_to_value["train/compiled"] == 1
     assert_close(snapshot(compiled), snapshot(eager), atol=2e-4, rtol=1e-3)

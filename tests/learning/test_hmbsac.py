@@ -55,3 +55,10 @@ def test_optimism_is_what_solves_the_sparse_pendulum():
     runs = [train(algo, "SB3Ext/SparsePendulum-v0", "--eval-freq", 2000, "--eval-episodes", 1) for algo in ("hmbsac", "mbsac")]
     optimistic, plain = (np.load(run / "evaluations.npz")["results"][-1].mean() for run in runs)
     assert optimistic >= 150 and optimistic - plain >= 100
+
+
+@pytest.mark.slow
+def test_the_class_defaults_learn():
+    result = score(HMBSAC("MlpPolicy", "Pendulum-v1", seed=0).learn(2000), "Pendulum-v1")
+    print(f"class defaults: {result:.0f}")
+    assert result >= -250

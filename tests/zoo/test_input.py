@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from rl_zoo3 import ALGOS
 
@@ -29,7 +30,10 @@ def train(algo, monkeypatch, text, *more):
 
 
 @pytest.mark.parametrize("algo", ["hmbsac", "sac"])
-@pytest.mark.parametrize(("rate", "at_a_quarter", "size"), [("1e-3", 1e-3, "1e6"), ("cos_0.001", 8.5355e-4, "!!float 1e6")])
+@pytest.mark.parametrize(
+    ("rate", "at_a_quarter", "size"),
+    [("1e-3", 1e-3, "1e6"), ("cos_0.001", 8.5355e-4, "!!float 1e6"), ("'1e-3'", 1e-3, "'1000000'")],
+)
 def test_numbers_and_schedules(algo, rate, at_a_quarter, size, monkeypatch):
     model = train(algo, monkeypatch, TYPED.format(rate=rate, size=size))
     assert model.lr_schedule(0.75) == pytest.approx(at_a_quarter, rel=1e-4)
@@ -51,6 +55,7 @@ def test_windows_line_ends_and_byte_order_marks(encoding):
         (TYPED.format(rate=0.1, size=1.5), "buffer_size must be a whole number"),
         (TYPED.format(rate=0.1, size="1,000"), "buffer_size must be a whole number"),
         (TYPED.format(rate=0.1, size=5) + "  gamma: 0,99", "gamma must be a number"),
+        (TYPED.format(rate=0.1, size=5) + "  gamma:", "gamma must be a number, got None"),
         (TYPED.format(rate=0.1, size=5) + "  gama: 0.9", "Did you mean 'gamma'"),
         (TYPED.format(rate=0.1, size=5) + "  tau: 0.9", "'tau' is given twice"),
         (TYPED.format(rate=0.1, size=5).replace("Pendulum", "pendulum"), "is spelt 'Pendulum-v1'"),
@@ -73,8 +78,6 @@ def test_a_model_that_refuses_its_settings_leaves_no_run_folder(monkeypatch):
 
 
 def test_the_entrys_env_kwargs_reach_the_evaluation(monkeypatch):
-    import numpy as np
-
     text = TYPED.format(rate=0.1, size=5) + "  env_kwargs: {max_episode_steps: 7}"
     train("hmbsac", monkeypatch, text, "--eval-freq", 10)
     assert np.load("logs/hmbsac/Pendulum-v1_1/evaluations.npz")["ep_lengths"].max() == 7
