@@ -10,6 +10,7 @@ default:
 Pendulum-v1: &small
   policy: MlpPolicy
   n_timesteps: 1000
+  beta: 1
   learning_starts: 100
   gamma: 0.98
   tau: 0.02
@@ -72,6 +73,7 @@ InvertedPendulum-v5:
   <<: *small
   n_timesteps: 8000
   termination_fn: sb3_ext.hmbsac.termination_fns.inverted_pendulum
+  beta: 0.3
   learning_starts: 300
   gamma: 0.99
   tau: 0.01

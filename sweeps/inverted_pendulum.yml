@@ -4,3 +4,6 @@ seeds: [0, 1, 2]
 eval_freq: 1000
 eval_episodes: 10
 n_eval_envs: 10
+variants:
+  "":
+  beta=1: {algos: [hmbsac], hyperparams: {beta: 1}}

@@ -23,7 +23,7 @@ class HMBSAC(MBSAC):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": HMBSACPolicy, "MultiInputPolicy": HMBSACPolicy}
 
     def __init__(
-        self, policy: str | type[HMBSACPolicy], env: GymEnv | str | None, *args: Any, beta: ScheduleLike = 1.0, **kwargs: Any
+        self, policy: str | type[HMBSACPolicy], env: GymEnv | str | None, *args: Any, beta: ScheduleLike = 0.3, **kwargs: Any
     ) -> None:
         self.beta = beta
         super().__init__(policy, env, *args, **kwargs)

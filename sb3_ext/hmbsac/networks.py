@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch as th
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_ext.common.arguments import refuse_unknown
+from sb3_ext.hmbsac.blas import bmm, per_row
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 
@@ -39,36 +40,14 @@ class MLPFunction(NamedTuple):
         *body, head, head_bias = weights
         hidden, batch_size = inputs.expand(len(head), -1, -1), inputs.shape[-2]
         for matrix, bias in zip(body[::2], body[1::2], strict=True):
-            hidden = th.bmm(hidden, matrix) + _per_row(bias, batch_size)
+            hidden = bmm(hidden, matrix) + per_row(bias, batch_size)
             if self.layer_norm:
                 hidden = F.layer_norm(hidden, hidden.shape[-1:])
             hidden = self.activation(hidden)
         if head.shape[1] == 1:
             # The compiler fuses this form with the activation before it.
-            return (hidden * _per_row(head, batch_size)).sum(-1, keepdim=True) + head_bias
-        return th.bmm(hidden, head.mT) + head_bias
-
-
-@th.compiler.allow_in_graph
-class _Expand(th.autograd.Function):
-    """``expand`` over the batch, whose gradient sums the rows by a matrix product."""
-
-    @staticmethod
-    def forward(row: Tensor, batch_size: int) -> Tensor:
-        return row.expand(-1, batch_size, -1)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return th.bmm(gradient.new_ones(len(gradient), 1, gradient.shape[1]), gradient), None
-
-
-def _per_row(row: Tensor, batch_size: int) -> Tensor:
-    # The compiler's own sum down the columns is ten times slower than BLAS. Eager broadcasting has no such problem.
-    return _Expand.apply(row, batch_size) if th.compiler.is_compiling() else row
+            return (hidden * per_row(head, batch_size)).sum(-1, keepdim=True) + head_bias
+        return bmm(hidden, head.mT) + head_bias
 
 
 class StackedMLP(nn.Module):
