@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
 from torch import Tensor
 
 from sb3_ext.common.arguments import FunctionLike, resolve_function
@@ -31,6 +31,8 @@ from sb3_ext.hmbsac.world_model import WorldModel
 BATCHES_AT_ONCE = 32
 # A fit draws from at most this many real transitions, so that its cost stops growing with the buffer.
 MAX_FIT_DATA = 100_000
+
+SelfMBSAC = TypeVar("SelfMBSAC", bound="MBSAC")
 
 
 class MBSAC(ExtAlgorithm, OffPolicySafeguards):
@@ -169,9 +171,8 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         super()._setup_model()
         self.actor, self.critic = self.policy.actor, self.policy.critic
         self.policy.log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
-        self.world_model = WorldModel(layout.size, self.policy.action_dim, self.model_type, **self.model_kwargs).to(
-            self.device
-        )
+        self.world_model = WorldModel(layout.size, self.policy.action_dim, self.model_type, **self.model_kwargs)
+        self.world_model.to(self.device)
         check_model(self)
 
         self.actor_optimizer = th.optim.Adam(self.actor.parameters(), self.lr_schedule(1))
@@ -296,12 +297,11 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         if not learn_ent_coef:
             policy.log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
         target_entropy = float(-policy.action_dim if self.target_entropy == "auto" else self.target_entropy)
-        states = map(adam_state, (self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer))
+        functions = policy.actor.function, policy.critic.function
+        actor, critic, ent_coef = map(adam_state, (self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer))
         return (
-            Structure(
-                policy.actor.function, policy.critic.function, policy.action_dim, self.tau, target_entropy, learn_ent_coef
-            ),
-            Learner(*states, [weight.detach() for weight in policy.critic_target.parameters()]),  # type: ignore[call-arg, arg-type]
+            Structure(*functions, policy.action_dim, self.tau, target_entropy, learn_ent_coef),
+            Learner(actor, critic, ent_coef, [weight.detach() for weight in policy.critic_target.parameters()]),
         )
 
     def _update_agent(self, real: RealData, n_real: int, gradient_steps: int, batch_size: int) -> None:
@@ -333,11 +333,20 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
             if learn_ent_coef:
                 self.logger.record("train/ent_coef_loss", loss_sums[2] / n_actor_steps)
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+    def learn(
+        self: SelfMBSAC,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfMBSAC:
+        """As in SAC, but logging after every episode, since a run has few."""
         if self._runner is not None and not self._runner.compiled:
             # This run may be long enough to compile where the last was not.
             self._runner = None
-        return super()._setup_learn(*args, **kwargs)
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def get_checkpoint_state(self) -> dict[str, Any]:
         """What an exact resume needs beyond the saved model. Compiled and eager updates round differently."""

@@ -1,6 +1,7 @@
 """Picks a run's entry from a hyperparameter file, and checks it against the algorithm's constructor."""
 
 import typing
+from types import UnionType
 from typing import Any
 
 from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
@@ -42,7 +43,8 @@ def checked(hyperparams: dict[str, Any], cls: type) -> dict[str, Any]:
 
 
 def _as_annotated(name: str, value: Any, annotation: Any) -> Any:
-    types = set(typing.get_args(annotation)) or {annotation}
+    is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+    types = set(typing.get_args(annotation)) if is_union else {annotation}
     if value is None and type(None) in types:
         return None
     types.discard(type(None))

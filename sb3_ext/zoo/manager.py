@@ -136,7 +136,15 @@ class ResumableManager(ExperimentManager):
     def learn(self, model: BaseAlgorithm) -> None:
         # The Zoo's call has no way to say that the step counter goes on.
         learn = functools.partial(model.learn, reset_num_timesteps=model.num_timesteps == 0 and not model._custom_logger)
-        super().learn(SimpleNamespace(learn=learn, env=model.env, policy=model.policy))  # type: ignore[arg-type]
+        n_updates, store = model._n_updates, self._saver._store
+        try:
+            super().learn(SimpleNamespace(learn=learn, env=model.env, policy=model.policy))  # type: ignore[arg-type]
+        except Exception:
+            store.unlock()
+            # Nothing learned, and nothing saved since the start: that is a failed start too.
+            if self._new_folder is not None and model._n_updates == n_updates and len(store.paths()) <= 1:
+                shutil.rmtree(self._new_folder)
+            raise
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
         super().save_trained_model(model)

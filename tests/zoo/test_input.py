@@ -4,10 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rl_zoo3
 from rl_zoo3 import ALGOS
 
+from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.guards import NonFiniteError
 from sb3_ext.common.yaml_files import read_mapping
+from sb3_ext.zoo.hyperparams import checked
 from tests.support import sb3_ext, zoo
 
 TYPED = """\
@@ -71,9 +74,17 @@ def test_bad_input_names_its_cause_and_leaves_no_run_folder(algo, text, message,
     assert not list(Path().glob("logs/*/*"))
 
 
-def test_a_model_that_refuses_its_settings_leaves_no_run_folder(monkeypatch):
-    with pytest.raises(ValueError, match="beta must be"):
-        train("hmbsac", monkeypatch, TYPED.format(rate=0.1, size=5), "--hyperparams", "beta:-1")
+@pytest.mark.parametrize("algo", sorted(ALGOS.keys() - ALGORITHMS.keys()))
+def test_the_zoos_own_files_pass_the_checks(algo):
+    entries = read_mapping(Path(rl_zoo3.__file__).parent / "hyperparams" / f"{algo}.yml")
+    for entry in entries.values():
+        assert checked(entry, ALGOS[algo]).keys() == entry.keys()
+
+
+@pytest.mark.parametrize(("name", "value"), [("beta", -1), ("start_state_fn", "torch.zeros")])
+def test_a_model_that_fails_before_its_first_update_leaves_no_run_folder(name, value, monkeypatch):
+    with pytest.raises(ValueError, match=name):
+        train("hmbsac", monkeypatch, TYPED.format(rate=0.1, size=5), "--hyperparams", f"{name}:{value!r}", "learning_starts:3")
     assert not list(Path().glob("logs/*/*"))
 
 
