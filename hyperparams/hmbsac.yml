@@ -6,11 +6,9 @@ default:
   policy: MlpPolicy
   n_timesteps: 20000
 
-# Measured. Reward and termination are learned.
-Pendulum-v1: &small
+SB3Ext/Point-v0: &small
   policy: MlpPolicy
   n_timesteps: 1000
-  beta: 1
   learning_starts: 100
   gamma: 0.98
   tau: 0.02
@@ -27,12 +25,17 @@ Pendulum-v1: &small
   n_rollouts: 1000
   rollout_length: 10
 
-SB3Ext/Point-v0:
+# Measured. Reward and termination are learned.
+Pendulum-v1:
   <<: *small
-  gamma: 0.9
+  beta: piecewise_0.3:2_0.6:0
+  learning_rate: piecewise_0.7:0.001_1:0.0001
+  target_entropy: 0
+  n_rollouts: 500
+  rollout_length: 20
 
 # Measured. It is given the reward function, the absence of terminations, and start states at any angle.
-SB3Ext/SparsePendulum-v0: &sparse
+SB3Ext/SparsePendulum-v0:
   <<: *small
   n_timesteps: 2000
   env_wrapper: [{rl_zoo3.wrappers.FrameSkip: {skip: 4}}]
@@ -51,10 +54,10 @@ SB3Ext/SparsePendulum-v0: &sparse
   n_rollouts: 600
   rollout_n_steps: 3
 
-# Measured. The reward is learned, and rollouts start from visited states.
 MountainCarContinuous-v0:
   <<: *small
   n_timesteps: 2500
+  beta: 1
   env_wrapper: [{rl_zoo3.wrappers.FrameSkip: {skip: 4}}]
   normalize: {norm_obs: true, norm_reward: false}
   calibrate: false
@@ -83,7 +86,6 @@ InvertedPendulum-v5:
   rollout_freq: 100
   rollout_n_steps: 3
 
-# Measured.
 HalfCheetah-v5: &mujoco
   policy: MlpPolicy
   n_timesteps: 33000

@@ -6,7 +6,7 @@ default:
   policy: MlpPolicy
   n_timesteps: 20000
 
-Pendulum-v1: &small
+SB3Ext/Point-v0: &small
   policy: MlpPolicy
   n_timesteps: 1000
   learning_starts: 100
@@ -25,11 +25,14 @@ Pendulum-v1: &small
   n_rollouts: 1000
   rollout_length: 10
 
-SB3Ext/Point-v0:
+Pendulum-v1:
   <<: *small
-  gamma: 0.9
+  learning_rate: piecewise_0.7:0.001_1:0.0001
+  target_entropy: 0
+  n_rollouts: 500
+  rollout_length: 20
 
-SB3Ext/SparsePendulum-v0: &sparse
+SB3Ext/SparsePendulum-v0:
   <<: *small
   n_timesteps: 2000
   env_wrapper: [{rl_zoo3.wrappers.FrameSkip: {skip: 4}}]

@@ -1,4 +1,4 @@
-# Stock SAC beside hopper.yml and half_cheetah.yml, with the settings that the Zoo lists for their v4 versions.
+# Stock SAC beside hopper.yml, with the settings that the Zoo lists for their v4 versions.
 algos: [sac]
 envs: [Hopper-v5, HalfCheetah-v5]
 seeds: [0, 1, 2]

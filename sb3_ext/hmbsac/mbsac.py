@@ -31,6 +31,8 @@ from sb3_ext.hmbsac.world_model import WorldModel
 BATCHES_AT_ONCE = 32
 # A fit draws from at most this many real transitions, so that its cost stops growing with the buffer.
 MAX_FIT_DATA = 100_000
+# A loaded model is refitted once the buffer holds as many transitions as it was fitted on, or this many.
+MIN_REFIT_DATA = 2000
 
 SelfMBSAC = TypeVar("SelfMBSAC", bound="MBSAC")
 
@@ -202,11 +204,18 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
             # Too little to split into training and holdout data.
             n_real = batch_size
         if n_real < batch_size:
-            if self._steps_since_fit >= self.model_train_freq or self.world_model.n_fits == 0:
+            due = self._steps_since_fit >= self.model_train_freq or self.world_model.n_fits == 0
+            if due and self._missing_data(real) == 0:
                 self._fit_model(real)
             if self._steps_since_rollouts >= self.rollout_freq or self._imagined is None:
                 self._imagine(real)
         self._update_agent(real, n_real, gradient_steps, batch_size)
+
+    def _missing_data(self, real: RealData) -> float:
+        """The share of its data that a loaded model still lacks. Fitting it, or starting rollouts, on the rest alone
+        would make the model and the agent forget the states that the first few new episodes don't visit."""
+        needed = min(int(self.world_model.n_fitted_on), MIN_REFIT_DATA)
+        return 0.0 if real.buffer.full or len(real) >= needed else 1 - len(real) / needed
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
@@ -255,7 +264,11 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
 
     def _start_states(self, real: RealData) -> Tensor:
         n_given = 0 if self.start_state_fn is None else round(self.start_state_ratio * self.n_rollouts)
-        starts = [real.sample(self.n_rollouts - n_given).obs] if n_given < self.n_rollouts else []
+        n_remembered, visited = round(self._missing_data(real) * (self.n_rollouts - n_given)), self.world_model.visited
+        starts = [
+            real.sample(self.n_rollouts - n_given - n_remembered).obs,
+            visited[th.randint(len(visited), (n_remembered,))],
+        ]
         if self.start_state_fn is not None and n_given > 0:
             layout = self.policy.layout
             given = layout.flatten(resolve_function(self.start_state_fn, "start_state_fn")(n_given), self.device)

@@ -15,6 +15,7 @@ from sb3_ext.hmbsac.transitions import Transitions
 
 MODEL_TYPES = ("heteroscedastic", "homoscedastic", "deterministic", "gp")
 MAX_HOLDOUT = 2048
+N_REMEMBERED = 1024
 # Scaled inputs are clipped to this, which bounds the prediction and so keeps a rollout that has strayed finite.
 INPUT_LIMIT = 50.0
 
@@ -29,6 +30,8 @@ class WorldModel(nn.Module):
 
     temperature: Tensor
     n_fits: Tensor
+    n_fitted_on: Tensor
+    visited: Tensor
 
     def __init__(
         self,
@@ -46,6 +49,9 @@ class WorldModel(nn.Module):
         self.termination = TerminationModel(obs_dim + action_dim)
         self.register_buffer("temperature", th.ones(()))
         self.register_buffer("n_fits", th.zeros((), dtype=th.int64))
+        # The size of the last fit's data and a sample of its states, for a warm start without the replay buffer.
+        self.register_buffer("n_fitted_on", th.zeros((), dtype=th.int64))
+        self.register_buffer("visited", th.zeros(N_REMEMBERED, obs_dim))
 
     def _inputs(self, obs: Tensor, action: Tensor) -> Tensor:
         inputs = self.input_scaler(th.cat([obs, action], dim=1))
@@ -78,6 +84,8 @@ class WorldModel(nn.Module):
         self.dynamics.before_fit(train_set, int(self.input_scaler.count))
         loss, n_steps = dynamics.fit(self.dynamics, optimizer, train_set, holdout_set, max_steps, batch_size, patience)
         self.n_fits += 1
+        self.n_fitted_on.fill_(len(train.obs) + len(holdout.obs))
+        self.visited.copy_(train.obs[th.linspace(0, len(train.obs) - 1, N_REMEMBERED).long()])
 
         with th.no_grad():
             prediction = self.dynamics.predict(holdout_set.inputs)

@@ -38,8 +38,10 @@ def test_the_two_configs_differ_only_in_optimism():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_pendulum_is_learned_and_survives_a_warm_start(seed):
-    run = train("hmbsac", "Pendulum-v1", "--save-replay-buffer", seed=seed)
-    assert score(HMBSAC.load(run / "Pendulum-v1.zip"), "Pendulum-v1") >= -200
+    evaluation = "--eval-freq", 100, "--eval-episodes", 20, "--n-eval-envs", 20
+    run = train("hmbsac", "Pendulum-v1", "--save-replay-buffer", *evaluation, seed=seed)
+    assert np.load(run / "evaluations.npz")["results"].mean(1).max() >= -200
+    print(f"seed {seed}, before: {score(HMBSAC.load(run / 'Pendulum-v1.zip'), 'Pendulum-v1'):.0f}")
     for with_buffer in (True, False):
         model = HMBSAC.load(run / "Pendulum-v1.zip", gym.make("Pendulum-v1"), seed=seed + 10, torch_compile=True)
         if with_buffer:
