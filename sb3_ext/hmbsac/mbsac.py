@@ -212,8 +212,10 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         self._update_agent(real, n_real, gradient_steps, batch_size)
 
     def _missing_data(self, real: RealData) -> float:
-        """The share of its data that a loaded model still lacks. Fitting it, or starting rollouts, on the rest alone
-        would make the model and the agent forget the states that the first few new episodes don't visit."""
+        """The share of its data that a loaded model still lacks.
+
+        Trained on the first few new episodes alone, the model and the agent would forget every other state.
+        """
         needed = min(int(self.world_model.n_fitted_on), MIN_REFIT_DATA)
         return 0.0 if real.buffer.full or len(real) >= needed else 1 - len(real) / needed
 
