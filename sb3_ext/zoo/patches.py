@@ -27,7 +27,7 @@ def register() -> None:
         ALGOS[name] = cls
         HYPERPARAMS_SAMPLER[name] = functools.partial(sample, name)
         # The sampled names are the constructor's own.
-        HYPERPARAMS_CONVERTER[name] = lambda params: dict(params)
+        HYPERPARAMS_CONVERTER[name] = lambda sampled_params: dict(sampled_params)
     ExperimentManager.__new__ = staticmethod(_new_manager)  # type: ignore[method-assign]
 
 

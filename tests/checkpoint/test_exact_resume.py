@@ -206,7 +206,10 @@ def test_another_environment_or_another_run_is_refused():
     assert sorted(path.name for path in Path("run").glob("*/*.ckpt")) == ["step_0.ckpt", "step_5.ckpt"]
 
 
-def test_ctrl_c_works_again_after_training_has_crashed():
+def test_ctrl_c_works_again_after_training_has_crashed(request):
+    # A shell starts a background job with Ctrl-C ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     before = signal.getsignal(signal.SIGTERM)
     crash = CountsRollouts()
     crash._on_step = lambda: 1 / 0
