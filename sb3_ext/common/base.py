@@ -64,6 +64,13 @@ class ExtAlgorithm(Safeguards):
     def _setup_lr_schedule(self) -> None:
         self.lr_schedule = FloatSchedule(make_schedule(self.learning_rate, "learning_rate"))
 
+    def _share_with_policy(self, *names: str) -> None:
+        """Pass on arguments of the algorithm that shape its networks."""
+        for name in names:
+            if self.policy_kwargs.get(name, getattr(self, name)) != getattr(self, name):
+                raise ValueError(f"Give {name} to {type(self).__name__} itself, not in policy_kwargs.")
+        self.policy_kwargs = self.policy_kwargs | {name: getattr(self, name) for name in names}
+
     def save(self, path: ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         self._sb3_ext_format = MODEL_FORMAT
         self._sb3_ext_class = next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("sb3_ext."))

@@ -1,0 +1,35 @@
+"""Maths that several on-policy families share."""
+
+import torch as th
+from torch import Tensor
+
+
+def advantages(
+    rewards: Tensor, values: Tensor, next_values: Tensor, dones: Tensor, gamma: float | Tensor, gae_lambda: float
+) -> Tensor:
+    """Generalised advantage estimates (Schulman et al. 2016). Tensors are (steps, envs, ...), or broadcast to it.
+
+    :param next_values: Of the state that each step led to: 0 after a termination, and not after a time-out.
+    :param dones: The episode ended with this step, in either way.
+    """
+    estimates = rewards + gamma * next_values - values
+    carried = gamma * gae_lambda * ~dones
+    for step in reversed(range(len(estimates) - 1)):
+        estimates[step] += carried[step] * estimates[step + 1]
+    return estimates
+
+
+def standardized(advantage: Tensor) -> Tensor:
+    """A single number stays as it is."""
+    return (advantage - advantage.mean()) / (advantage.std() + 1e-8) if advantage.numel() > 1 else advantage
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
+    """PPO's loss for each sample (Schulman et al. 2017, equation 7)."""
+    ratio = log_ratio.exp()
+    return -th.minimum(advantage * ratio, advantage * ratio.clamp(1 - clip_range, 1 + clip_range))
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """KL(old ‖ new), from samples of the old policy."""
+    return (log_ratio.exp() - 1 - log_ratio).mean()

@@ -1,0 +1,55 @@
+"""The base of the on-policy algorithms."""
+
+from typing import TypeVar
+
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.common.arguments import require_between, require_integers
+from sb3_ext.common.base import ExtAlgorithm
+from sb3_ext.common.spaces import refuse_shifted
+
+SelfOnPolicy = TypeVar("SelfOnPolicy", bound="ExtOnPolicy")
+
+
+class ExtOnPolicy(ExtAlgorithm, OnPolicyAlgorithm):
+    """SB3's on-policy loop, with the checks that all of ours share."""
+
+    batch_size: int
+    n_epochs: int
+
+    def _setup_model(self) -> None:
+        refuse_shifted(self, self.observation_space, self.action_space)
+        require_integers(self, 1, "n_steps", "batch_size", "n_epochs")
+        for name in ("gamma", "gae_lambda"):
+            require_between(name, getattr(self, name), 0, 1)
+        super()._setup_model()
+
+    def _rollout_observer(self) -> BaseCallback | None:
+        """A callback for one rollout, for an algorithm that needs more of it than SB3's buffer keeps."""
+        return None
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        if (observer := self._rollout_observer()) is not None:
+            # It goes first, so that it is done before another callback evaluates or saves the model.
+            callback = CallbackList([observer, callback])
+            callback.model = observer.model = self
+        return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
+
+    def learn(
+        self: SelfOnPolicy,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfOnPolicy:
+        """As in SB3. TensorBoard's folder is named after the class."""
+        name = tb_log_name or type(self).__name__
+        return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)

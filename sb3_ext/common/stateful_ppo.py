@@ -1,0 +1,196 @@
+"""Collects rollouts with a stateful policy, and runs PPO's epochs over them."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor
+
+from sb3_ext.common.arguments import require_between
+from sb3_ext.common.on_policy import ExtOnPolicy
+from sb3_ext.common.schedules import ScheduleLike, make_schedule
+from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack
+from sb3_ext.common.stateful_policy import State, StatefulPolicy, reset_state
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Tensors are (steps, envs, ...).
+
+    :param record: The policy's record of each step.
+    :param following: The same of the observation that each step led to, which is the final one where an episode ended.
+    """
+
+    first_state: State
+    observations: Batch
+    actions: Tensor
+    rewards: Tensor
+    dones: Tensor
+    terminations: Tensor
+    record: dict[str, Tensor]
+    following: dict[str, Tensor]
+
+
+class StatefulPPO(ExtOnPolicy):
+    """The arguments are PPO's. A subclass supplies ``train``, and may call ``_optimize`` from it."""
+
+    policy: StatefulPolicy  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        policy: str | type[StatefulPolicy],
+        env: GymEnv | str | None,
+        learning_rate: ScheduleLike = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int = 64,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: ScheduleLike = 0.2,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            policy,  # type: ignore[arg-type]
+            env,  # type: ignore[arg-type]
+            learning_rate,  # type: ignore[arg-type]
+            n_steps,
+            gamma,
+            gae_lambda,
+            ent_coef,
+            vf_coef,
+            max_grad_norm,
+            use_sde=False,
+            sde_sample_freq=-1,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=False,
+            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
+        )
+        self.batch_size = batch_size
+        self.n_epochs = n_epochs
+        self.clip_range = clip_range
+        if _init_setup_model:
+            self._setup_model()
+
+    def _setup_model(self) -> None:
+        require_between("clip_range", self._clip_range(), 0, math.inf)
+        super()._setup_model()
+        self._state = self.policy.initial_state(self.n_envs)
+
+    def _clip_range(self) -> float:
+        return make_schedule(self.clip_range, "clip_range")(self._current_progress_remaining)
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        if reset_num_timesteps or self._last_obs is None:
+            self._state = self.policy.initial_state(self.n_envs)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        self.policy.set_training_mode(False)
+        rollout_buffer.reset()
+        callback.on_rollout_start()
+        first_state, steps, finals = self._state, [], []
+        ended, timed_out = np.zeros((2, n_rollout_steps, env.num_envs), bool)
+        for index in range(n_rollout_steps):
+            with th.no_grad():
+                actions, state, record = self.policy.step(obs_as_tensor(self._last_obs, self.device), self._state)  # type: ignore[arg-type]
+            clipped_actions = self.policy.to_env_actions(actions)
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self.num_timesteps += env.num_envs
+            callback.update_locals(locals())
+            if not callback.on_step():
+                return False
+            self._update_info_buffer(infos, dones)
+
+            steps.append(record | {"actions": actions})
+            ended[index], timed_out[index] = dones, [info.get("TimeLimit.truncated", False) for info in infos]
+            if len(rows := np.flatnonzero(dones)):
+                finals.append((stack([infos[row]["terminal_observation"] for row in rows]), [part[rows] for part in state]))
+            stored = actions.cpu().numpy(), rewards, self._last_episode_starts, record["value"], record["log_prob"]
+            rollout_buffer.add(self._last_obs, *stored)  # type: ignore[arg-type]
+            self._last_obs, self._last_episode_starts, self._state = new_obs, dones, reset_state(state, dones)  # type: ignore[assignment]
+
+        self._rollout = self._assemble(first_state, steps, finals, ended, ended & ~timed_out)
+        callback.update_locals(locals())
+        callback.on_rollout_end()
+        return True
+
+    @th.no_grad()
+    def _assemble(
+        self,
+        first_state: State,
+        steps: list[dict[str, Tensor]],
+        finals: list[Any],
+        dones: np.ndarray,
+        terminations: np.ndarray,
+    ) -> Rollout:
+        record = {name: th.stack([step[name] for step in steps]) for name in steps[0]}
+        actions, buffer = record.pop("actions"), self.rollout_buffer
+        # One look ahead, whose state is thrown away, serves the last observations and all the final ones.
+        observations, states = zip((self._last_obs, self._state), *finals, strict=True)
+        state = tuple(map(th.cat, zip(*states, strict=True)))
+        ahead = self.policy.step(obs_as_tensor(concatenate(list(observations)), self.device), state, deterministic=True).record
+        rewards, ended, terminated = (
+            th.as_tensor(array, device=self.device) for array in (buffer.rewards, dones, terminations)
+        )
+        following = {name: th.cat([record[name][1:], ahead[name][None, : self.n_envs]]) for name in record}
+        for name, values in following.items():
+            values[ended] = ahead[name][self.n_envs :]
+        seen = map_parts(lambda part: th.as_tensor(part, device=self.device), buffer.observations)
+        return Rollout(first_state, seen, actions, rewards, ended, terminated, record, following)
+
+    @abstractmethod
+    def train(self) -> None: ...
+
+    def _optimize(self, minibatches: Callable[[], Iterable[Any]], losses: Callable[[Any], dict[str, Tensor]]) -> None:
+        """Descend ``losses(minibatch)["loss"]`` for ``n_epochs``, and log the mean of every entry."""
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self.policy.optimizer)
+        history, figures = [], {}
+        for _ in range(self.n_epochs):
+            for minibatch in minibatches():
+                figures = losses(minibatch)
+                self.policy.optimizer.zero_grad()
+                figures["loss"].backward()
+                th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm, foreach=True)
+                self.policy.optimizer.step()
+                history.append(th.stack(list(figures.values())).detach())
+            self._n_updates += 1
+        for name, mean in zip(figures, th.stack(history).mean(0).tolist(), strict=True):
+            self.logger.record(f"train/{name}", mean)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_rollout", "_state"]

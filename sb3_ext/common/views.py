@@ -1,0 +1,59 @@
+"""What the families' ``views.py`` share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch as th
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.common.stateful_policy import StatefulPolicy, Step
+
+MAX_EPISODE_STEPS = 1000
+MAX_PANELS = 12
+
+
+@dataclass(frozen=True)
+class ViewOptions:
+    """What the user asked ``sb3-ext inspect`` for."""
+
+    out: Path
+    n_episodes: int = 5
+    feature_names: list[str] | None = None
+
+    def names(self, size: int) -> list[str]:
+        """A name for each of an observation's ``size`` numbers."""
+        if self.feature_names is not None and len(self.feature_names) != size:
+            raise ValueError(f"--feature-names has {len(self.feature_names)} names, but an observation has {size} numbers.")
+        return self.feature_names or [f"obs[{index}]" for index in range(size)]
+
+
+def panels(n: int, n_columns: int = 3, size: tuple[float, float] = (4, 2.4)) -> tuple[Figure, list[Axes]]:
+    """A figure with ``n`` panels of this size, in rows."""
+    n_columns = min(n, n_columns)
+    n_rows = math.ceil(n / n_columns)
+    figure = Figure((max(size[0] * n_columns, 8), 0.8 + size[1] * n_rows), layout="constrained")
+    return figure, [figure.add_subplot(n_rows, n_columns, index + 1) for index in range(n)]
+
+
+@th.no_grad()
+def play_episode(policy: StatefulPolicy, env: VecEnv, decide: Callable[..., Step] | None = None) -> dict[str, th.Tensor]:
+    """The records of one deterministic episode, as (steps, ...), with its ``reward``.
+
+    :param decide: Called in place of ``policy.step``.
+    """
+    policy.set_training_mode(False)
+    obs: Any = env.reset()
+    records: list[dict[str, th.Tensor]] = []
+    state, done = policy.initial_state(1), np.zeros(1, bool)
+    while not done[0] and len(records) < MAX_EPISODE_STEPS:
+        actions, state, record = (decide or policy.step)(obs_as_tensor(obs, policy.device), state, deterministic=True)
+        obs, reward, done, _ = env.step(policy.to_env_actions(actions))
+        records.append(record | {"reward": th.as_tensor(reward)})
+    return {name: th.cat([record[name] for record in records]).cpu() for name in records[0]}
