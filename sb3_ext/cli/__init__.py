@@ -10,11 +10,13 @@ from collections.abc import Sequence
 
 from sb3_ext import __version__
 
-COMMANDS = ("train", "resume", "sweep", "report", "inspect")
+COMMANDS = ("train", "resume", "sweep", "report", "record", "inspect")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("sb3-ext", description="Resumable runs, sweeps and reports for the RL Zoo.")
+    parser = argparse.ArgumentParser(
+        "sb3-ext", description="Resumable runs, sweeps, reports and demonstrations for the RL Zoo."
+    )
     parser.add_argument("--version", action="version", version=f"sb3-ext {__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
     parser.add_argument("--stop-with-stdin", action="store_true", help=argparse.SUPPRESS)

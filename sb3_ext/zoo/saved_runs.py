@@ -1,14 +1,17 @@
 """Reads what the Zoo saved with a model. Like the model, these files can run code when they are loaded."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_sb3 import EnvironmentName
-from rl_zoo3.utils import create_test_env, get_saved_hyperparams
+from rl_zoo3.utils import ALGOS, create_test_env, get_saved_hyperparams
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from sb3_ext.checkpoint.warm_starting import saved_beside
+from sb3_ext.zoo.patches import register
 
 
 def saved_flags(params_folder: Path) -> dict[str, Any]:
@@ -34,3 +37,21 @@ def playback_env(model_path: Path, env_id: str, seed: int, **env_kwargs: Any) ->
         env = VecNormalize.load(str(statistics), env)
         env.training = env.norm_reward = False
     return VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env
+
+
+def load_run(path: Path, seed: int) -> tuple[BaseAlgorithm, VecEnv]:
+    """A run's final model, or the one named, loaded to act; and its environment."""
+    folder = path if path.is_dir() else path.parent
+    params_folder = next((file.parent for file in folder.glob("*/args.yml")), None)
+    if params_folder is None or not path.exists():
+        raise FileNotFoundError(f"{path} is not a Zoo run's folder, such as logs/sac/Pendulum-v1_1, nor a model in one.")
+    model_path = folder / f"{params_folder.name}.zip" if path.is_dir() else path
+    if not model_path.is_file():
+        raise FileNotFoundError(f"{folder} has no final model. Finish the run, or name a model in it, such as best_model.zip.")
+    flags = saved_flags(params_folder)
+    register()
+    for module in flags.get("gym_packages") or ():
+        importlib.import_module(module)
+    env = playback_env(model_path, flags["env"], seed)
+    # HER's buffer insists on an environment, and a stock algorithm would allocate its whole buffer.
+    return ALGOS[flags["algo"]].load(model_path, env, custom_objects={"buffer_size": 1, "seed": seed}), env

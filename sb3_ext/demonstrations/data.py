@@ -1,0 +1,85 @@
+"""Episodes in memory, and the two ways of storing them."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from sb3_ext.common.extras import import_extra
+from sb3_ext.common.files import atomic_write
+from sb3_ext.common.spaces import Batch, concatenate, map_parts, parts, take
+
+DEMONSTRATIONS_FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Demonstrations:
+    """N whole episodes of T steps in all, laid end to end, in the environment's own units.
+
+    :param observations: (T, ...): what was seen before each action.
+    :param terminations: (T,): the step ended the task.
+    :param truncations: (T,): the episode stopped after this step for another reason. Never true with the former.
+    :param final_observations: (N, ...): what was seen after each episode's last action.
+    :param env_id: The environment that they came from.
+    """
+
+    observations: Batch
+    actions: np.ndarray | None
+    terminations: np.ndarray
+    truncations: np.ndarray
+    rewards: np.ndarray | None = None
+    final_observations: Batch | None = None
+    env_id: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.terminations)
+
+    @property
+    def ends(self) -> np.ndarray:
+        """(N,): one past each episode's last step."""
+        return np.flatnonzero(self.terminations | self.truncations) + 1
+
+    @property
+    def ages(self) -> np.ndarray:
+        """(T,): the number of steps since the episode began."""
+        lengths = np.diff(self.ends, prepend=0)
+        return np.arange(len(self)) - np.repeat(self.ends - lengths, lengths)
+
+    def fields(self) -> dict[str, Any]:
+        """The flat layout, with each final observation after its episode's others."""
+        observations = self.observations
+        if self.final_observations is not None:
+            observations = map_parts(
+                lambda steps, last: np.insert(steps, self.ends, last, 0), observations, self.final_observations
+            )
+        fields = {f"observations.{key}".removesuffix("."): part for key, part in parts(observations).items()}
+        fields |= {name: getattr(self, name) for name in ("actions", "rewards", "terminations", "truncations", "env_id")}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def save(self, path: str | Path) -> None:
+        """Write an ``.npz`` file. An existing one is replaced only once the new one is whole."""
+        with atomic_write(Path(path)) as file:
+            np.savez_compressed(file, sb3_ext_format=DEMONSTRATIONS_FORMAT, **self.fields())
+
+    def save_minari(
+        self, dataset_id: str, observation_space: spaces.Space, action_space: spaces.Space, spec: EnvSpec | None = None
+    ) -> None:
+        """Add a dataset to the local Minari store. Images are stored without loss."""
+        if self.actions is None or self.rewards is None or self.final_observations is None:
+            raise ValueError("A Minari dataset needs actions, rewards and final observations.")
+        minari = import_extra("minari", "minari")
+        episodes = []
+        for index, (start, end) in enumerate(zip([0, *self.ends], self.ends, strict=False)):
+            steps = slice(start, end)
+            seen = concatenate([take(self.observations, steps), take(self.final_observations, [index])])
+            others = {name: getattr(self, name)[steps] for name in ("actions", "rewards", "terminations", "truncations")}
+            episodes.append(minari.data_collector.EpisodeBuffer(observations=seen, **others))
+        with warnings.catch_warnings():
+            # It asks for an author, a link and other details that only a published dataset needs.
+            warnings.filterwarnings("ignore", ".*is set to None|.*env_spec is None")
+            spaces_ = {"observation_space": observation_space, "action_space": action_space}
+            minari.create_dataset_from_buffers(dataset_id, episodes, spec, **spaces_, jpeg_encoding=False)

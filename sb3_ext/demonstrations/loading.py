@@ -1,0 +1,96 @@
+"""Finds out what a user means by ``demonstrations``, and reads it."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import parse_env_id
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_ext.common.arguments import refuse_unknown
+from sb3_ext.common.extras import import_extra
+from sb3_ext.common.pipeline import ObservationPipeline
+from sb3_ext.demonstrations import formats
+from sb3_ext.demonstrations.checking import checked
+from sb3_ext.demonstrations.data import Demonstrations
+
+# A path, a Minari id or dataset, a dict of arrays, or a ``Demonstrations``.
+DemonstrationsLike = Any
+
+_SHIPPED = Path(__file__).parent / "shipped"
+MINARI_ID = re.compile(r"[\w/-]+-v\d+")
+
+
+def load_demonstrations(source: DemonstrationsLike, env: gym.Env | VecEnv) -> Demonstrations:
+    """Read demonstrations in any supported format, and check that they fit ``env``.
+
+    They must be raw: as the environment gives them, before ``VecNormalize``, frame stacking and channel reordering.
+    """
+    raw = ObservationPipeline(env).source if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+    time_limit = raw.get_attr("_max_episode_steps", 0)[0] if raw.has_attr("_max_episode_steps") else None
+    try:
+        demonstrations = checked(_read(source, time_limit), raw.observation_space, raw.action_space)
+        theirs, ours = demonstrations.env_id, env_id_of(raw)
+        # Another version of the same task will do.
+        if theirs and ours and parse_env_id(theirs)[:2] != parse_env_id(ours)[:2]:
+            raise ValueError(f"it was recorded on {theirs}, not {ours}. To use it anyway, pass its arrays without env_id")
+    except (ValueError, gym.error.Error) as error:
+        raise ValueError(f"{describe(source)}: {error}.") from error
+    return demonstrations
+
+
+def describe(source: DemonstrationsLike) -> str:
+    """How an error names the data."""
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "id", "demonstrations")
+
+
+def env_id_of(env: VecEnv) -> str | None:
+    spec = env.get_attr("spec", 0)[0] if env.has_attr("spec") else None
+    return spec and spec.id
+
+
+def lasting_name(source: DemonstrationsLike) -> DemonstrationsLike:
+    """The same source, but a path is made absolute, so that it holds from any working folder."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path = Path(source).expanduser()
+    return str(path.absolute()) if path.exists() else os.fspath(source)
+
+
+def _read(source: DemonstrationsLike, time_limit: int | None) -> formats.Fields:
+    if isinstance(source, Demonstrations):
+        return source.fields()
+    if isinstance(source, Mapping):
+        # One at a time, since an open .npz file would unpickle or refuse ``infos`` when it is touched.
+        return formats.read_arrays({name: source[name] for name in source if name != "infos"}, time_limit)
+    if hasattr(source, "iterate_episodes"):
+        return formats.read_minari(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"give a path, a Minari id or dataset, or a dict of arrays, not a {type(source).__name__}")
+    path = _locate(os.fspath(source))
+    if path.is_file():
+        return formats.read_npz(path, time_limit)
+    if (path / "state.json").is_file():
+        return formats.read_hugging_face(path, time_limit)
+    for folder in (path / "data", path):
+        if (folder / "metadata.json").is_file():
+            return formats.read_minari(formats.open_minari(folder))
+    raise ValueError("this folder is neither a Minari dataset nor one split of a Hugging Face dataset")
+
+
+def _locate(name: str) -> Path:
+    path = Path(name).expanduser()
+    if name.startswith("shipped:"):
+        refuse_unknown([name], (f"shipped:{file.stem}" for file in _SHIPPED.iterdir()), "sb3-ext")
+        return _SHIPPED / f"{name.removeprefix('shipped:')}.npz"
+    if path.exists():
+        return path
+    if not MINARI_ID.fullmatch(name):
+        raise FileNotFoundError(f"The demonstrations {path.absolute()} do not exist.")
+    path = Path(import_extra("minari", "minari").storage.get_dataset_path(name))
+    if not path.exists():
+        raise FileNotFoundError(f"{name} is neither a file nor a local Minari dataset. To fetch one: minari download {name}")
+    return path
