@@ -4,3 +4,5 @@ import gymnasium
 
 gymnasium.register("SB3Ext/Point-v0", "sb3_ext.envs.point:PointEnv", max_episode_steps=100)
 gymnasium.register("SB3Ext/SparsePendulum-v0", "sb3_ext.envs.sparse_pendulum:SparsePendulumEnv", max_episode_steps=400)
+gymnasium.register("SB3Ext/FourRooms-v0", "sb3_ext.envs.four_rooms:FourRoomsEnv", max_episode_steps=1000)
+gymnasium.register("SB3Ext/TMaze-v0", "sb3_ext.envs.t_maze:TMazeEnv")
