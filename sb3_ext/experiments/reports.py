@@ -18,14 +18,23 @@ def _number(value: float | np.ndarray) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def table(results: list[Result], statistic: str, threshold: float | None = None) -> list[list[str]]:
+def _steps_to(run: Result, metric: str, threshold: float, after: int) -> float:
+    steps, sign = np.array(run.timesteps) - after, -1 if metric == "length" else 1
+    return steps_to_threshold(
+        steps[steps > 0].tolist(), (sign * np.array(run.curve(metric)))[steps > 0].tolist(), sign * threshold
+    )
+
+
+def table(
+    results: list[Result], statistic: str, metric: str, threshold: float | None = None, after: int = 0
+) -> list[list[str]]:
     """A header, then a row per environment and label, at the last step where all its seeds were evaluated."""
-    rows = [["Environment", "Run", "Step", "Return per seed", f"{statistic} [95% interval]", "Seconds"]]
+    rows = [["Environment", "Run", "Step", f"{metric.capitalize()} per seed", f"{statistic} [95% interval]", "Seconds"]]
     if threshold is not None:
-        rows[0].append(f"Steps to {threshold:g}")
+        rows[0].append(f"Steps to {threshold:g}" + f" after {after:,}" * (after > 0))
     for env, labels in grouped(results).items():
         for label, runs in labels.items():
-            steps, returns = common_curves(runs)
+            steps, returns = common_curves(runs, metric)
             final = returns[:, -1]
             summary = _number(centre(final, statistic))
             if len(runs) > 1:
@@ -34,7 +43,7 @@ def table(results: list[Result], statistic: str, threshold: float | None = None)
             wall_time = _number(float(np.median(seconds))) if seconds else ""
             rows.append([env, label, f"{steps[-1]:,}", " / ".join(map(_number, final)), summary, wall_time])
             if threshold is not None:
-                rows[-1].append(" / ".join(_number(steps_to_threshold(run.timesteps, run.returns, threshold)) for run in runs))
+                rows[-1].append(" / ".join(_number(_steps_to(run, metric, threshold, after)) for run in runs))
     return rows
 
 
@@ -43,7 +52,7 @@ def markdown(rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (escaped[0], ["---"] * len(rows[0]), *escaped[1:]))
 
 
-def draw_curves(results: list[Result], statistic: str, path: Path) -> None:
+def draw_curves(results: list[Result], statistic: str, metric: str, path: Path) -> None:
     """A panel per environment: the statistic over seeds, inside its bootstrap interval."""
     groups = grouped(results)
     colours = {label: f"C{i}" for i, label in enumerate(sorted({result.label for result in results}))}
@@ -53,10 +62,10 @@ def draw_curves(results: list[Result], statistic: str, path: Path) -> None:
     for index, (env, labels) in enumerate(groups.items(), start=1):
         axes = figure.add_subplot(n_rows, n_columns, index)
         for label, runs in labels.items():
-            steps, returns = common_curves(runs)
+            steps, returns = common_curves(runs, metric)
             axes.plot(steps, centre(returns, statistic), ".-", color=colours[label], label=f"{label} (n={len(runs)})")
             axes.fill_between(steps, *bootstrap_interval(returns, statistic), color=colours[label], alpha=0.15, linewidth=0)
-        axes.set(title=env, xlabel="Environment steps", ylabel=f"Evaluation return ({statistic})")
+        axes.set(title=env, xlabel="Environment steps", ylabel=f"Evaluation {metric} ({statistic})")
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ RESULTS_FORMAT = 1
 
 @dataclass(frozen=True)
 class Result:
-    """One run: the mean return of each evaluation. ``seed`` and ``seconds`` are unknown for a plain Zoo run."""
+    """One run: each evaluation's mean return and length. ``seed`` and ``seconds`` are unknown for a plain Zoo run."""
 
     env: str
     algo: str
@@ -27,10 +27,17 @@ class Result:
     seconds: float | None
     timesteps: list[int]
     returns: list[float]
+    lengths: list[float] | None = None
 
     @property
     def label(self) -> str:
         return f"{self.algo} {self.variant}".strip()
+
+    def curve(self, metric: str) -> list[float]:
+        """The evaluations' "return" or "length"."""
+        if metric == "length" and self.lengths is None:
+            raise ValueError(f"The episode lengths of {self.label} on {self.env} were not stored.")
+        return self.lengths if metric == "length" and self.lengths else self.returns
 
 
 def read_results(path: Path) -> list[Result]:
@@ -61,10 +68,11 @@ def _read_run(folder: Path) -> Result | None:
     try:
         with np.load(folder / "evaluations.npz") as evaluations:
             timesteps, returns = evaluations["timesteps"].tolist(), evaluations["results"].mean(1).round(3).tolist()
+            lengths = evaluations["ep_lengths"].mean(1).round(1).tolist() if "ep_lengths" in evaluations else None
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{folder / 'evaluations.npz'} is damaged: {error}") from error
     variant = json.loads(job.read_bytes())["variant"] if job.is_file() else ""
-    return Result(summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns)
+    return Result(summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns, lengths)
 
 
 def write_results(results: list[Result], path: Path) -> None:
@@ -82,9 +90,9 @@ def grouped(results: list[Result]) -> dict[str, dict[str, list[Result]]]:
     return groups
 
 
-def common_curves(runs: list[Result]) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at which every run was evaluated, and the (runs, steps) returns there."""
+def common_curves(runs: list[Result], metric: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps at which every run was evaluated, and the (runs, steps) metric there."""
     steps = sorted(set.intersection(*(set(run.timesteps) for run in runs)))
     if not steps:
         raise ValueError(f"The runs of {runs[0].label} on {runs[0].env} were never evaluated at the same step.")
-    return np.array(steps), np.array([np.array(run.returns)[np.isin(run.timesteps, steps)] for run in runs])
+    return np.array(steps), np.array([np.array(run.curve(metric))[np.isin(run.timesteps, steps)] for run in runs])

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Generator
 from pathlib import Path
 
+from sb3_ext.common.extras import import_extra
 from sb3_ext.experiments import jobs
 from sb3_ext.experiments.sweep_file import Job
 
@@ -56,11 +57,7 @@ def run_on_ray(todo: list[Job], log_folder: Path, sweep_folder: Path, address: s
         # Ray would start a cluster with its defaults, which query the cloud providers' metadata services.
         raise ValueError("--ray needs the address of a running cluster. To run on this machine, use --jobs.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
-        import ray
-    except ModuleNotFoundError as error:
-        raise ImportError('--ray needs Ray: pip install "sb3-ext[ray]"') from error
-
+    ray = import_extra("ray", "ray")
     ray.init(address=address, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
     try:
         task = ray.remote(num_cpus=1, max_retries=RAY_RETRIES, retry_exceptions=[ChildProcessError])(_ray_task)

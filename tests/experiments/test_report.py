@@ -12,7 +12,10 @@ from tests.support import sb3_ext
 def fake_run(number, returns, finished=True):
     folder = Path(f"logs/sac/Task-v0_{number}")
     (folder / "checkpoints").mkdir(parents=True)
-    np.savez(folder / "evaluations", timesteps=1000 * np.arange(1, len(returns) + 1), results=np.add.outer(returns, [-1, 1]))
+    results = np.add.outer(returns, [-1, 1])
+    np.savez(
+        folder / "evaluations", timesteps=1000 * np.arange(1, len(returns) + 1), results=results, ep_lengths=100 - results
+    )
     if finished:
         write_summary(folder, algo="sac", env="Task-v0", seed=number, num_timesteps=3000, seconds=10.0 * number)
     return folder
@@ -32,6 +35,12 @@ def test_table_figure_and_results_file(capsys):
     assert capsys.readouterr().out == table
     sb3_ext("report", "results.json", "--statistic", "median", "--threshold", 5000)
     assert "never" in capsys.readouterr().out
+
+
+def test_lengths_count_down_to_the_threshold_from_a_later_step(capsys):
+    fake_run(1, [80, 75, 10, 69, 71, 90])
+    sb3_ext("report", "logs", "--markdown", "--metric", "length", "--threshold", 30, "--after", 2000)
+    assert "| 6,000 | 10 | 10 | 10 | 3,000 |" in capsys.readouterr().out
 
 
 def test_a_plain_zoo_run_is_read_too(capsys):
