@@ -22,6 +22,7 @@ from sb3_ext.hmbsac.compiler import MIN_UPDATES_TO_COMPILE, UpdateRunner
 from sb3_ext.hmbsac.imagination import Imagination
 from sb3_ext.hmbsac.observations import Normalizer, ObservationLayout
 from sb3_ext.hmbsac.policies import MBSACPolicy
+from sb3_ext.hmbsac.start_states import given_states, missing_data, visited_states
 from sb3_ext.hmbsac.transitions import RealData, Transitions, agent_batches, mixed_batches
 from sb3_ext.hmbsac.update import Learner, Structure
 from sb3_ext.hmbsac.validation import check_model, check_settings, initial_ent_coef
@@ -31,8 +32,6 @@ from sb3_ext.hmbsac.world_model import WorldModel
 BATCHES_AT_ONCE = 32
 # A fit draws from at most this many real transitions, so that its cost stops growing with the buffer.
 MAX_FIT_DATA = 100_000
-# A loaded model is refitted once the buffer holds as many transitions as it was fitted on, or this many.
-MIN_REFIT_DATA = 2000
 
 SelfMBSAC = TypeVar("SelfMBSAC", bound="MBSAC")
 
@@ -205,19 +204,11 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
             n_real = batch_size
         if n_real < batch_size:
             due = self._steps_since_fit >= self.model_train_freq or self.world_model.n_fits == 0
-            if due and self._missing_data(real) == 0:
+            if due and missing_data(real, self.world_model) == 0:
                 self._fit_model(real)
             if self._steps_since_rollouts >= self.rollout_freq or self._imagined is None:
                 self._imagine(real)
         self._update_agent(real, n_real, gradient_steps, batch_size)
-
-    def _missing_data(self, real: RealData) -> float:
-        """The share of its data that a loaded model still lacks.
-
-        Trained on the first few new episodes alone, the model and the agent would forget every other state.
-        """
-        needed = min(int(self.world_model.n_fitted_on), MIN_REFIT_DATA)
-        return 0.0 if real.buffer.full or len(real) >= needed else 1 - len(real) / needed
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
@@ -266,20 +257,10 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
 
     def _start_states(self, real: RealData) -> Tensor:
         n_given = 0 if self.start_state_fn is None else round(self.start_state_ratio * self.n_rollouts)
-        n_remembered, visited = round(self._missing_data(real) * (self.n_rollouts - n_given)), self.world_model.visited
-        starts = [
-            real.sample(self.n_rollouts - n_given - n_remembered).obs,
-            visited[th.randint(len(visited), (n_remembered,))],
-        ]
-        if self.start_state_fn is not None and n_given > 0:
-            layout = self.policy.layout
-            given = layout.flatten(resolve_function(self.start_state_fn, "start_state_fn")(n_given), self.device)
-            if given.shape != (n_given, layout.size):
-                raise ValueError(
-                    f"start_state_fn(n) must return n observations, {(n_given, layout.size)}, got {tuple(given.shape)}"
-                )
-            starts.append(given)
-        return th.cat(starts)
+        starts = visited_states(real, self.world_model, self.n_rollouts - n_given)
+        if self.start_state_fn is None or n_given == 0:
+            return starts
+        return th.cat([starts, given_states(self.start_state_fn, n_given, self.policy.layout, self.device)])
 
     def _imagine(self, real: RealData) -> None:
         length = max(round(self._now("rollout_length")), 1)

@@ -1,6 +1,5 @@
 """What ``sb3-ext inspect`` shows of MBSAC and HMBSAC: how well the model predicts episodes that it has never seen."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +7,11 @@ import torch as th
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from sb3_ext.common.views import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
 from sb3_ext.hmbsac import losses
 from sb3_ext.hmbsac.mbsac import MBSAC
 
 HORIZON = 25
-MAX_EPISODE_STEPS = 1000
-MAX_PANELS = 12
 
 
 class Episode(NamedTuple):
@@ -24,14 +22,14 @@ class Episode(NamedTuple):
 
 
 @th.no_grad()
-def figures(model: MBSAC, n_episodes: int) -> dict[str, Figure]:
+def figures(model: MBSAC, options: ViewOptions) -> dict[str, Figure]:
     if model.world_model.n_fits == 0:
         raise ValueError("This agent has never fitted its model, so there is nothing to show.")
-    episodes = [play(model) for _ in range(n_episodes)]
+    episodes = [play(model) for _ in range(options.n_episodes)]
     return {
         "calibration": _calibration(model, episodes),
         "rollout_error": _rollout_error(model, episodes),
-        "trajectories": _trajectories(model, max(episodes, key=lambda episode: len(episode.action))),
+        "trajectories": _trajectories(model, max(episodes, key=lambda episode: len(episode.action)), options),
     }
 
 
@@ -104,20 +102,19 @@ def _rollout_error(model: MBSAC, episodes: list[Episode]) -> Figure:
     return figure
 
 
-def _trajectories(model: MBSAC, episode: Episode) -> Figure:
+def _trajectories(model: MBSAC, episode: Episode, options: ViewOptions) -> Figure:
     n_steps = min(4 * HORIZON, len(episode.action))
     actions = episode.action[:n_steps, None].split(HORIZON)
     pieces = [replay(model, episode.obs[i * HORIZON, None], piece) for i, piece in enumerate(actions)]
-    n_panels = min(episode.obs.shape[1], MAX_PANELS)
-    n_columns = min(n_panels, 3)
-    figure = Figure((max(4 * n_columns, 8), 0.8 + 2.4 * math.ceil(n_panels / n_columns)), layout="constrained")
-    for dim in range(n_panels):
-        axes = figure.add_subplot(math.ceil(n_panels / n_columns), n_columns, dim + 1)
+    names = options.names(episode.obs.shape[1])[:MAX_PANELS]
+    figure, all_axes = panels(len(names))
+    for dim, (axes, name) in enumerate(zip(all_axes, names, strict=True)):
         axes.plot(episode.obs[: n_steps + 1, dim].cpu(), "k")
         for i, (states, deviation) in enumerate(pieces):
             steps, mean, spread = i * HORIZON + np.arange(len(states)), states[:, 0, dim].cpu(), 2 * deviation[:, 0, dim].cpu()
             axes.plot(steps, mean, "C1--")
             axes.fill_between(steps, mean - spread, mean + spread, color="C1", alpha=0.25, linewidth=0)
-        axes.set(title=f"Observation {dim}", xlabel="Step")
+        axes.set_title(name, parse_math=False)
+        axes.set_xlabel("Step")
     figure.suptitle(f"Real (black) and imagined ± 2σ (orange), restarted from the real state every {HORIZON} steps")
     return figure

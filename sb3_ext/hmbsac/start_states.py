@@ -1,0 +1,34 @@
+"""Where imagined rollouts begin."""
+
+import torch as th
+from torch import Tensor
+
+from sb3_ext.common.arguments import FunctionLike, resolve_function
+from sb3_ext.hmbsac.observations import ObservationLayout
+from sb3_ext.hmbsac.transitions import RealData
+from sb3_ext.hmbsac.world_model import WorldModel
+
+# A loaded model is refitted once the buffer holds as many transitions as it was fitted on, or this many.
+MIN_REFIT_DATA = 2000
+
+
+def missing_data(real: RealData, world_model: WorldModel) -> float:
+    """The share of its data that a loaded model still lacks.
+
+    Trained on the first few new episodes alone, the model and the agent would forget every other state.
+    """
+    needed = min(int(world_model.n_fitted_on), MIN_REFIT_DATA)
+    return 0.0 if real.buffer.full or len(real) >= needed else 1 - len(real) / needed
+
+
+def visited_states(real: RealData, world_model: WorldModel, n: int) -> Tensor:
+    """From the buffer and, for the share that it lacks, from those saved with the model."""
+    n_remembered, remembered = round(missing_data(real, world_model) * n), world_model.visited
+    return th.cat([real.sample(n - n_remembered).obs, remembered[th.randint(len(remembered), (n_remembered,))]])
+
+
+def given_states(start_state_fn: FunctionLike, n: int, layout: ObservationLayout, device: th.device) -> Tensor:
+    given = layout.flatten(resolve_function(start_state_fn, "start_state_fn")(n), device)
+    if given.shape != (n, layout.size):
+        raise ValueError(f"start_state_fn(n) must return n observations, {(n, layout.size)}, got {tuple(given.shape)}")
+    return given
