@@ -1,0 +1,5 @@
+"""Generative adversarial imitation learning."""
+
+from sb3_ext.gail.gail import GAIL
+
+__all__ = ["GAIL"]

@@ -1,0 +1,226 @@
+"""GAIL: PPO on a reward that a discriminator learns from demonstrations."""
+
+import inspect
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import is_vectorized_observation, update_learning_rate
+
+from sb3_ext.common.arguments import refuse_unknown, require_between, require_booleans, require_integers
+from sb3_ext.common.episode_returns import EpisodeReturns
+from sb3_ext.common.on_policy import ExtOnPolicy
+from sb3_ext.common.pipeline import ObservationPipeline
+from sb3_ext.common.schedules import ScheduleLike, make_schedule
+from sb3_ext.common.spaces import Batch, length, map_parts, take
+from sb3_ext.demonstrations.data import Demonstrations
+from sb3_ext.demonstrations.loading import DemonstrationsLike, describe, lasting_name, load_demonstrations
+from sb3_ext.gail import losses
+from sb3_ext.gail.cloning import clone_behaviour
+from sb3_ext.gail.discriminator import Discriminator, Steps
+from sb3_ext.gail.rollouts import RawRollout
+
+
+class GAIL(ExtOnPolicy, PPO):
+    """Generative adversarial imitation learning (Ho and Ermon 2016). The environment's reward is never trained on.
+
+    Any argument not listed here is PPO's.
+
+    :param demonstrations: A path, a Minari id or dataset, or a dict of arrays. Only training needs them.
+    :param reward_form: What is made of the discriminator's D: "logit" is log D − log(1 − D), "positive" is
+        −log(1 − D) and "negative" is log D.
+    :param absorbing_states: Learn a reward for having terminated, so that the form's sign doesn't decide it.
+    :param state_only: The discriminator sees no actions, and the demonstrations need none.
+    :param gradient_penalty: Its weight in the discriminator's loss.
+    :param pretrain_steps: Gradient steps of behaviour cloning before the first rollout, if there are actions.
+    :param discriminator_steps: The discriminator's gradient steps after each rollout.
+    :param discriminator_batch_size: Samples from each side in one of them.
+    :param discriminator_kwargs: ``net_arch`` and ``activation_fn``.
+    """
+
+    _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "use_sde", "discriminator_kwargs", "state_only")
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str | None,
+        demonstrations: DemonstrationsLike = None,
+        *,
+        reward_form: str = "logit",
+        absorbing_states: bool = True,
+        state_only: bool = False,
+        gradient_penalty: float = 10.0,
+        pretrain_steps: int = 2000,
+        discriminator_learning_rate: ScheduleLike = 1e-3,
+        discriminator_steps: int = 20,
+        discriminator_batch_size: int = 256,
+        discriminator_kwargs: dict[str, Any] | None = None,
+        learning_rate: ScheduleLike = 3e-4,
+        batch_size: int = 256,
+        gamma: float = 0.95,
+        _init_setup_model: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(policy, env, learning_rate, batch_size=batch_size, gamma=gamma, _init_setup_model=False, **kwargs)  # type: ignore[arg-type]
+        self.demonstrations = demonstrations
+        self.reward_form = reward_form
+        self.absorbing_states = absorbing_states
+        self.state_only = state_only
+        self.gradient_penalty = gradient_penalty
+        self.pretrain_steps = pretrain_steps
+        self.discriminator_learning_rate = discriminator_learning_rate
+        self.discriminator_steps = discriminator_steps
+        self.discriminator_batch_size = discriminator_batch_size
+        self.discriminator_kwargs = discriminator_kwargs or {}
+        if self.env is not None:
+            self._raw_observation_space = ObservationPipeline(self.env).source.observation_space
+        self._is_pretrained = False
+        # What was read, and what it was read from.
+        self._expert: tuple[Demonstrations, DemonstrationsLike] | None = None
+        if _init_setup_model:
+            self._setup_model()
+            if demonstrations is not None:
+                self._expert_data()
+
+    def _setup_model(self) -> None:
+        self._check_settings()
+        self.demonstrations = lasting_name(self.demonstrations)
+        for name in ("clip_range", "clip_range_vf"):
+            if isinstance(getattr(self, name), str):
+                setattr(self, name, make_schedule(getattr(self, name), name))
+        super()._setup_model()
+        action_space = None if self.state_only else self.action_space
+        self.discriminator = Discriminator(self._raw_observation_space, action_space, **self.discriminator_kwargs)
+        self.discriminator.to(self.device)
+        self.discriminator_optimizer = th.optim.Adam(self.discriminator.parameters(), self._discriminator_rate(), fused=True)
+
+    def _check_settings(self) -> None:
+        refuse_unknown([self.reward_form], losses.REWARD_FORMS, "reward_form")
+        refuse_unknown(
+            self.discriminator_kwargs, list(inspect.signature(Discriminator).parameters)[2:], "discriminator_kwargs"
+        )
+        require_booleans(self, "absorbing_states", "state_only")
+        require_integers(self, 0, "pretrain_steps", "discriminator_steps")
+        require_integers(self, 1, "discriminator_batch_size")
+        require_between("gradient_penalty", self.gradient_penalty, 0, math.inf)
+        if self.absorbing_states and self.gamma == 1:
+            raise ValueError("absorbing_states needs gamma below 1, since the absorbing state is rewarded for ever.")
+
+    def _discriminator_rate(self) -> float:
+        return make_schedule(self.discriminator_learning_rate, "discriminator_learning_rate")(self._current_progress_remaining)
+
+    def _expert_data(self) -> Demonstrations:
+        if self._expert is None or self._expert[1] is not self.demonstrations:
+            if self.demonstrations is None:
+                raise ValueError(
+                    "GAIL has no demonstrations to learn from. Pass demonstrations= to GAIL or GAIL.load, or give the Zoo "
+                    "--hyperparams \"demonstrations:'demos.npz'\". sb3-ext record makes such a file."
+                )
+            assert self.env is not None
+            expert = load_demonstrations(self.demonstrations, self.env)
+            if expert.actions is None and not self.state_only:
+                raise ValueError(f"{describe(self.demonstrations)}: it has no actions. To learn without, set state_only=True.")
+            self._expert = expert, self.demonstrations
+        return self._expert[0]
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        assert self.env is not None, "Training needs an environment: pass one to load, or call set_env."
+        expert = self._expert_data()
+        if not self._is_pretrained and self.pretrain_steps > 0 and expert.actions is not None:
+            clone_behaviour(self.policy, expert, ObservationPipeline(self.env), self.pretrain_steps)
+        self._is_pretrained = True
+        if reset_num_timesteps or self._last_obs is None:
+            self._learned_returns = EpisodeReturns(self.n_envs, self._stats_window_size)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+
+    def _rollout_observer(self) -> BaseCallback:
+        self._rollout = RawRollout()
+        return self._rollout
+
+    def train(self) -> None:
+        self._train_discriminator(self._expert_data(), self._rollout)
+        self._replace_rewards(self._rollout)
+        super().train()
+
+    def _train_discriminator(self, *sources: Demonstrations | RawRollout) -> None:
+        sides = [Steps(s.observations, s.actions, int(s.terminations.sum()) * self.absorbing_states) for s in sources]
+        network, size = self.discriminator, self.discriminator_batch_size
+        if not network.is_scaled:
+            network.fit_scale(*sides)
+        update_learning_rate(self.discriminator_optimizer, self._discriminator_rate())
+        statistics = []
+        for _ in range(self.discriminator_steps):
+            expert, agent = (network.inputs(*side.sample(size)) for side in sides)
+            expert_logits, agent_logits = network([th.cat(pair) for pair in zip(expert, agent, strict=True)]).chunk(2)
+            expert_loss, agent_loss = losses.discriminator_losses(expert_logits, agent_logits)
+            penalty = th.zeros_like(expert_loss)
+            if self.gradient_penalty > 0:
+                penalty = losses.gradient_penalty(network, expert, agent, th.rand(size, device=self.device))
+            self.discriminator_optimizer.zero_grad()
+            (expert_loss + agent_loss + self.gradient_penalty * penalty).backward()
+            self.discriminator_optimizer.step()
+            accuracies = (expert_logits > 0).float().mean(), (agent_logits < 0).float().mean()
+            statistics.append(th.stack([expert_loss, agent_loss, *accuracies, penalty]).detach())
+        if statistics:
+            names = ("expert_loss", "agent_loss", "expert_accuracy", "agent_accuracy", "gradient_penalty")
+            for name, value in zip(names, th.stack(statistics).mean(0).tolist(), strict=True):
+                self.logger.record(f"discriminator/{name}", value)
+
+    def _replace_rewards(self, rollout: RawRollout) -> None:
+        """Overwrite all that the buffer has made of the environment's reward."""
+        rewards = self.predict_reward(rollout.observations, rollout.actions).reshape(rollout.dones.shape)
+        self._learned_returns.add(rewards, rollout.dones)
+        self._learned_returns.log(self.logger, "rollout/ep_learned_rew_mean")
+        if self.absorbing_states:
+            logit = self.discriminator.score(take(rollout.observations, [0]), rollout.actions[:1], absorbing=True)
+            reward = losses.REWARD_FORMS[self.reward_form](logit)
+            rewards += rollout.terminations * losses.absorbing_return(reward, self.gamma).item()
+            self.logger.record("discriminator/absorbing_reward", reward.item())
+        self.rollout_buffer.rewards[:] = rewards + self.gamma * rollout.time_out_values
+        self.rollout_buffer.compute_returns_and_advantage(rollout.last_values, rollout.dones[-1])
+
+    def predict_reward(self, observation: Batch, action: np.ndarray | None = None) -> np.ndarray:
+        """The learned reward of one step, or of a batch of them.
+
+        :param observation: Raw, as in the demonstrations: before ``VecNormalize``, frame stacking and channel reordering.
+        :param action: In the environment's units. Not needed with ``state_only``.
+        """
+        observation = map_parts(np.asarray, observation)
+        is_batch = is_vectorized_observation(observation, self._raw_observation_space)
+        if not is_batch:
+            observation = take(observation, None)
+        if not self.state_only:
+            shape = (length(observation), *self.action_space.shape)  # type: ignore[misc]
+            if action is None or np.size(action) != math.prod(shape):
+                raise ValueError(f"These observations need actions of shape {shape}, got {np.shape(action) or action}.")  # type: ignore[arg-type]
+            action = np.reshape(action, shape)
+        logits = self.discriminator.score(observation, None if self.state_only else action)
+        rewards = losses.REWARD_FORMS[self.reward_form](logits).cpu().numpy()
+        return rewards if is_batch else rewards[0]
+
+    def get_checkpoint_state(self) -> dict[str, Any]:
+        """A run resumes with the data that it started with, whatever has become of the file."""
+        return dict(vars(self._expert_data()))
+
+    def set_checkpoint_state(self, state: dict[str, Any]) -> None:
+        self._expert = Demonstrations(**state), self.demonstrations
+
+    def _excluded_save_params(self) -> list[str]:
+        # A name is saved. Data is not, so that sharing a model doesn't share it.
+        data = [] if isinstance(self.demonstrations, str) else ["demonstrations"]
+        return [*super()._excluded_save_params(), "_expert", "_rollout", *data]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer", "discriminator", "discriminator_optimizer"], []
