@@ -1,0 +1,134 @@
+"""FeUdal networks (Vezhnevets et al. 2017), with PPO's clipping at both levels."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
+from torch import Tensor
+
+from sb3_ext.common.arguments import require_between
+from sb3_ext.common.losses import advantages, approximate_kl, clipped_surrogate, standardized
+from sb3_ext.common.schedules import ScheduleLike
+from sb3_ext.common.spaces import map_parts
+from sb3_ext.common.stateful_ppo import Rollout, StatefulPPO
+from sb3_ext.feudal import losses
+from sb3_ext.feudal.policies import FeudalCnnPolicy, FeudalPolicy, FeudalState
+
+
+class Targets(NamedTuple):
+    """What both levels learn from, as (steps, envs, ...). ``returns`` has the columns of the policy's values."""
+
+    worker_advantage: Tensor
+    manager_advantage: Tensor
+    returns: Tensor
+    direction: Tensor
+    is_known: Tensor
+    old_cosine: Tensor
+
+
+class Feudal(StatefulPPO):
+    """A manager sets directions in a learned state space, and a worker is paid for following them as well as for the task.
+
+    Any argument not listed here is PPO's. ``gamma`` is the worker's.
+
+    :param horizon: The steps that a goal looks ahead. It must not exceed ``n_steps``.
+    :param intrinsic_coef: α: the weight of following the goals in the worker's advantage.
+    :param manager_gamma: The manager's discount.
+    :param batch_size: A minibatch is as many whole environments' ``n_steps`` as fit in it, and at least one.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": FeudalPolicy,
+        "CnnPolicy": FeudalCnnPolicy,
+        "MultiInputPolicy": FeudalPolicy,
+    }
+    _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "horizon")
+    policy: FeudalPolicy
+
+    def __init__(
+        self,
+        policy: str | type[FeudalPolicy],
+        env: GymEnv | str | None,
+        *,
+        horizon: int = 10,
+        intrinsic_coef: float = 0.1,
+        manager_gamma: float = 0.99,
+        learning_rate: ScheduleLike = 1e-3,
+        n_steps: int = 256,
+        batch_size: int = 256,
+        gamma: float = 0.98,
+        **kwargs: Any,
+    ) -> None:
+        self.horizon = horizon
+        self.intrinsic_coef = intrinsic_coef
+        self.manager_gamma = manager_gamma
+        super().__init__(policy, env, learning_rate, n_steps, batch_size, gamma=gamma, **kwargs)
+
+    def _setup_model(self) -> None:
+        require_between("intrinsic_coef", self.intrinsic_coef, 0, math.inf)
+        require_between("manager_gamma", self.manager_gamma, 0, 1)
+        self._share_with_policy("horizon")
+        super()._setup_model()
+        if self.horizon > self.n_steps:
+            raise ValueError(f"horizon={self.horizon} exceeds n_steps={self.n_steps}, so no goal's outcome would be seen.")
+
+    def train(self) -> None:
+        targets = self._targets(self._rollout)
+        self._optimize(self._minibatches, lambda envs: self._losses(self._rollout, targets, envs))
+
+    def _targets(self, rollout: Rollout) -> Targets:
+        first, record, next_latents = FeudalState(*rollout.first_state), rollout.record, rollout.following["latent"]
+        intrinsic = losses.intrinsic_rewards(
+            first.latents.transpose(0, 1),
+            record["latent"],
+            next_latents,
+            first.goals.transpose(0, 1),
+            record["goal"],
+            record["age"],
+        )
+        rewards = th.stack([rollout.rewards, intrinsic, rollout.rewards], 2)
+        gammas = rewards.new_tensor([self.gamma, self.gamma, self.manager_gamma])
+        next_values = rollout.following["values"] * ~rollout.terminations[..., None]
+        estimates = advantages(rewards, record["values"], next_values, rollout.dones[..., None], gammas, self.gae_lambda)
+        direction, is_known = losses.transitions(record["latent"], next_latents, rollout.dones, self.horizon)
+
+        cosine = losses.cosine(direction, record["own_goal"])
+        directions, goals = direction[is_known], record["own_goal"][is_known]
+        self.logger.record("feudal/manager_cosine", cosine[is_known].mean().item())
+        self.logger.record("feudal/shuffled_cosine", losses.shuffled_cosine(directions, goals).item())
+        self.logger.record("feudal/intrinsic_reward", intrinsic.mean().item())
+        worker = estimates[..., 0] + self.intrinsic_coef * estimates[..., 1]
+        return Targets(worker, estimates[..., 2], estimates + record["values"], direction, is_known, cosine)
+
+    def _minibatches(self) -> Iterator[Tensor]:
+        yield from th.randperm(self.n_envs, device=self.device).split(max(self.batch_size // self.n_steps, 1))
+
+    def _losses(self, rollout: Rollout, targets: Targets, envs: Tensor) -> dict[str, Tensor]:
+        def flat(sequence: Tensor) -> Tensor:
+            return sequence[:, envs].flatten(0, 1)
+
+        record, batch, clip_range = rollout.record, Targets(*map(flat, targets)), self._clip_range()
+        state = tuple(part[envs] for part in rollout.first_state)
+        now = self.policy.replay(
+            map_parts(flat, rollout.observations), state, record["age"][:, envs], record["goal_sum"][:, envs]
+        )
+
+        log_ratio = now.distribution.log_prob(flat(rollout.actions)) - flat(record["log_prob"])
+        worker_loss = clipped_surrogate(log_ratio, standardized(batch.worker_advantage), clip_range).mean()
+        # The cosine is a direction's log-likelihood under a von Mises-Fisher distribution, so its change is a log-ratio.
+        change = losses.cosine(batch.direction, now.goals) - batch.old_cosine
+        manager_loss = clipped_surrogate(change, standardized(batch.manager_advantage), clip_range)[batch.is_known].mean()
+        value_losses = (now.values - batch.returns).square().mean(0)
+        entropy = now.distribution.entropy().mean()  # type: ignore[union-attr]
+        return {
+            "loss": worker_loss + manager_loss + self.vf_coef * value_losses.sum() - self.ent_coef * entropy,
+            "worker_loss": worker_loss,
+            "manager_loss": manager_loss,
+            "worker_value_loss": value_losses[:2].sum(),
+            "manager_value_loss": value_losses[2],
+            "entropy": entropy,
+            "approx_kl": approximate_kl(log_ratio.detach()),
+        }

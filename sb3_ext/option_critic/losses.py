@@ -1,0 +1,71 @@
+"""The maths of options. An option is an index, and -1 stands for none: the episode is starting."""
+
+import math
+
+import torch as th
+from torch import Tensor
+from torch.nn import functional as F
+
+NO_OPTION = -1
+
+
+def of_option(table: Tensor, option: Tensor) -> Tensor:
+    """Each row's entry of a (batch, options, ...) table. For ``NO_OPTION`` it is arbitrary."""
+    return table[th.arange(len(option), device=option.device), option]
+
+
+def arrival_value(stop_prob: Tensor, q_values: Tensor, option: Tensor) -> Tensor:
+    """The value of reaching a state with ``option`` running (Bacon et al. 2017, equation 3).
+
+    :param stop_prob: (batch,), for that option, at that state.
+    :param q_values: (batch, options), at that state.
+    """
+    return th.lerp(of_option(q_values, option), q_values.amax(1), stop_prob)
+
+
+def termination_loss(stop_prob: Tensor, q_values: Tensor, option: Tensor, margin: float) -> Tensor:
+    """Per sample: stop an option where it is more than ``margin`` worse than choosing afresh (theorem 2).
+
+    The arguments are as in ``arrival_value``.
+    """
+    return stop_prob * (of_option(q_values, option) - q_values.amax(1) + margin).detach()
+
+
+def high_log_probs(stop_logits: Tensor, choice_logits: Tensor, previous: Tensor) -> Tensor:
+    """(batch, options) log π_H(o | s, o⁻): go on, or stop and choose (Zhang and Whiteson 2019).
+
+    Both logits are (batch, options), and ``previous`` is (batch,).
+    """
+    log_choice, stop = choice_logits.log_softmax(1), of_option(stop_logits, previous)[:, None]
+    after_stop = F.logsigmoid(stop) + log_choice
+    is_previous = th.arange(log_choice.shape[1], device=previous.device) == previous[:, None]
+    running = th.where(is_previous, th.logaddexp(F.logsigmoid(-stop), after_stop), after_stop)
+    return th.where(previous[:, None] == NO_OPTION, log_choice, running)
+
+
+def is_switch(option: Tensor, previous: Tensor) -> Tensor:
+    """An episode's first choice is no switch."""
+    return (option != previous) & (previous != NO_OPTION)
+
+
+def high_value(log_probs: Tensor, q_values: Tensor, previous: Tensor, deliberation_cost: float) -> Tensor:
+    """(batch,) Σ π_H · (Q − the cost of switching to that option)."""
+    switches = is_switch(th.arange(q_values.shape[1], device=previous.device), previous[:, None])
+    return (log_probs.exp() * (q_values - deliberation_cost * switches)).sum(1)
+
+
+def median_stop(stop_logit: Tensor, hazard: Tensor) -> tuple[Tensor, Tensor]:
+    """Termination without chance: stop once the option would more likely than not have stopped by now.
+
+    :param hazard: Minus the log-probability that the option has lasted this long.
+    :return: Whether it stops, and the hazard to carry on with.
+    """
+    hazard = hazard + F.softplus(stop_logit)
+    stops = hazard >= math.log(2)
+    return stops, hazard * ~stops
+
+
+def mean_pairwise(divergences: Tensor) -> Tensor:
+    """The mean of a (batch, options, options) table over pairs of different options. One option gives 0."""
+    n_options = divergences.shape[1]
+    return divergences.mean(0).sum() / max(n_options * (n_options - 1), 1)

@@ -1,0 +1,236 @@
+"""Option-Critic (Bacon, Harb and Precup 2017)."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import LinearSchedule, obs_as_tensor, polyak_update
+from torch import Tensor
+from torch.nn import functional as F
+
+from sb3_ext.common.arguments import require_between, require_integers
+from sb3_ext.common.base import ExtAlgorithm
+from sb3_ext.common.replay import read_transitions
+from sb3_ext.common.safeguards import OffPolicySafeguards
+from sb3_ext.common.schedules import ScheduleLike
+from sb3_ext.common.spaces import refuse_shifted
+from sb3_ext.common.stateful_policy import reset_state
+from sb3_ext.option_critic import losses
+from sb3_ext.option_critic.buffers import DictOptionReplayBuffer, OptionReplayBuffer
+from sb3_ext.option_critic.policies import OptionCriticCnnPolicy, OptionCriticPolicy
+from sb3_ext.option_critic.usage import OptionUsage
+
+
+class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
+    """Option values are learned from replay; the options' policies and terminations from the newest steps alone.
+
+    Any argument not listed here is DQN's. Its exploration rate is the chance of choosing an option at random.
+
+    :param termination_margin: ξ: an option is taught to stop only where it is this much worse than the best.
+    :param ent_coef: The weight of the entropy of the options' policies.
+    :param gradient_steps: Updates of the values after each rollout. The options get one.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": OptionCriticPolicy,
+        "CnnPolicy": OptionCriticCnnPolicy,
+        "MultiInputPolicy": OptionCriticPolicy,
+    }
+    _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "n_options")
+    policy: OptionCriticPolicy
+    replay_buffer: ReplayBuffer
+
+    def __init__(
+        self,
+        policy: str | type[OptionCriticPolicy],
+        env: GymEnv | str | None,
+        *,
+        n_options: int = 4,
+        termination_margin: float = 0.01,
+        ent_coef: float = 0.01,
+        learning_rate: ScheduleLike = 1e-3,
+        buffer_size: int = 10_000,
+        learning_starts: int = 500,
+        batch_size: int = 128,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 32,
+        gradient_steps: int = 1,
+        target_update_interval: int = 200,
+        exploration_fraction: float = 0.2,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.1,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,  # type: ignore[arg-type]
+            learning_rate,  # type: ignore[arg-type]
+            buffer_size,
+            learning_starts,
+            batch_size,
+            tau,
+            gamma,
+            train_freq,
+            gradient_steps,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
+            seed=seed,
+            support_multi_env=True,
+            sde_support=False,
+            supported_action_spaces=(spaces.Discrete,),
+        )
+        self.n_options = n_options
+        self.termination_margin = termination_margin
+        self.ent_coef = ent_coef
+        self.target_update_interval = target_update_interval
+        self.exploration_fraction = exploration_fraction
+        self.exploration_initial_eps = exploration_initial_eps
+        self.exploration_final_eps = exploration_final_eps
+        self.max_grad_norm = max_grad_norm
+        self._steps_since_target = 0
+        if _init_setup_model:
+            self._setup_model()
+
+    def _setup_model(self) -> None:
+        refuse_shifted(self, self.observation_space, self.action_space)
+        require_integers(self, 1, "n_options", "batch_size", "buffer_size", "target_update_interval")
+        require_between("termination_margin", self.termination_margin, 0, math.inf)
+        require_between("exploration_fraction", self.exploration_fraction, 1e-9, 1)
+        for name in ("gamma", "tau", "exploration_initial_eps", "exploration_final_eps"):
+            require_between(name, getattr(self, name), 0, 1)
+        self._share_with_policy("n_options")
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        self.replay_buffer_class = DictOptionReplayBuffer if is_dict else OptionReplayBuffer
+        self.replay_buffer_kwargs = {"n_options": self.n_options}
+        super()._setup_model()
+        self._state = self.policy.initial_state(self.n_envs)
+        self._usage = OptionUsage(self.n_options)
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        if reset_num_timesteps or self._last_obs is None:
+            self._state = self.policy.initial_state(self.n_envs)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+
+    @property
+    def exploration_rate(self) -> float:
+        schedule = LinearSchedule(self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction)
+        return schedule(self._current_progress_remaining)
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
+        self._n_fresh_steps = 0
+        return super().collect_rollouts(*args, **kwargs)
+
+    @th.no_grad()
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        # The warm-up needs no sampler of its own: untrained options act uniformly.
+        obs = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+        actions, self._state, record = self.policy.step(obs, self._state, epsilon=self.exploration_rate)
+        self._usage.add(record)
+        return self.policy.to_env_actions(actions), th.stack([actions, record["option"]], 1).cpu().numpy()
+
+    def _store_transition(
+        self, replay_buffer: Any, action: Any, new_obs: Any, reward: Any, dones: np.ndarray, infos: Any
+    ) -> None:
+        super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)
+        self._state = reset_state(self._state, dones)
+        self._n_fresh_steps += 1
+        self._steps_since_target += self.n_envs
+
+    def train(self, gradient_steps: int, batch_size: int) -> None:
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self.policy.optimizer)
+        for step in range(gradient_steps):
+            figures = self._option_losses(self._fresh_transitions()) if step == 0 else {}
+            figures["value_loss"] = self._value_loss(self.replay_buffer.sample(batch_size, self._vec_normalize_env))
+            self.policy.optimizer.zero_grad()
+            th.stack(list(figures.values())).sum().backward()
+            th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm, foreach=True)
+            self.policy.optimizer.step()
+            for name, value in figures.items():
+                self.logger.record_mean(f"train/{name}", value.item())
+        self._n_updates += gradient_steps
+        if self._steps_since_target >= self.target_update_interval:
+            self._update_target()
+
+    def _fresh_transitions(self) -> Any:
+        buffer = self.replay_buffer
+        steps, envs = np.indices((min(self._n_fresh_steps, buffer.size()), self.n_envs)).reshape(2, -1)
+        return read_transitions(buffer, (buffer.pos - 1 - steps) % buffer.buffer_size, envs, self._vec_normalize_env)
+
+    @th.no_grad()
+    def _targets(self, batch: Any, stop_prob: Tensor) -> Tensor:
+        arrival = losses.arrival_value(stop_prob, self.policy.target_q_values(batch.next_observations), batch.actions[:, 1])
+        return batch.rewards[:, 0] + self.gamma * (1 - batch.dones[:, 0]) * arrival
+
+    def _value_loss(self, batch: Any) -> Tensor:
+        policy, option = self.policy, batch.actions[:, 1]
+        with th.no_grad():
+            stop_prob = losses.of_option(policy.stop_logits(policy.features(batch.next_observations)), option).sigmoid()
+        q_value = losses.of_option(policy.q_net(policy.features(batch.observations)), option)
+        return F.mse_loss(q_value, self._targets(batch, stop_prob))
+
+    def _option_losses(self, batch: Any) -> dict[str, Tensor]:
+        policy, (action, option) = self.policy, batch.actions.unbind(1)
+        features, next_features = policy.features(batch.observations), policy.features(batch.next_observations)
+        stop_prob = losses.of_option(policy.stop_logits(next_features), option).sigmoid()
+        with th.no_grad():
+            advantage = self._targets(batch, stop_prob) - losses.of_option(policy.q_net(features), option)
+            next_q_values = policy.q_net(next_features)
+        distribution = policy.option_distribution(features, option)
+        stopping = losses.termination_loss(stop_prob, next_q_values, option, self.termination_margin)
+        return {
+            "policy_gradient_loss": -(distribution.log_prob(action) * advantage).mean(),
+            "entropy_loss": -self.ent_coef * distribution.entropy().mean(),  # type: ignore[union-attr]
+            "termination_loss": (stopping * (1 - batch.dones[:, 0])).mean(),
+        }
+
+    def _update_target(self) -> None:
+        online, target = th.nn.ModuleList([self.policy.features_extractor, self.policy.q_net]), self.policy.target
+        polyak_update(online.parameters(), target.parameters(), self.tau)
+        for statistic, copy in zip(online.buffers(), target.buffers(), strict=True):
+            copy.copy_(statistic)
+        self._steps_since_target = 0
+
+    def dump_logs(self) -> None:
+        # Several episodes may end on one step, and each asks for a dump.
+        if self._usage.steps.any():
+            for tag, value in self._usage.figures().items():
+                self.logger.record(tag, value)
+            self._usage = OptionUsage(self.n_options)
+            self.logger.record("options/divergence", self.policy.divergence(obs_as_tensor(self._last_obs, self.device)))  # type: ignore[arg-type]
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        super().dump_logs()
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_state", "_usage"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer"], []

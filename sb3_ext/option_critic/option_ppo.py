@@ -1,0 +1,129 @@
+"""OptionPPO: both levels of an option policy trained by PPO, on one critic."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
+from torch import Tensor
+from torch.nn import functional as F
+
+from sb3_ext.common.arguments import require_between
+from sb3_ext.common.losses import advantages, approximate_kl, clipped_surrogate, standardized
+from sb3_ext.common.spaces import Batch, map_parts, take
+from sb3_ext.common.stateful_ppo import Rollout, StatefulPPO
+from sb3_ext.option_critic import losses
+from sb3_ext.option_critic.policies import OptionPPOCnnPolicy, OptionPPOPolicy
+from sb3_ext.option_critic.usage import OptionUsage
+
+
+class Samples(NamedTuple):
+    """A rollout's steps in one row. "High" is the choice of option, and "low" the choice of action."""
+
+    observations: Batch
+    actions: Tensor
+    option: Tensor
+    previous: Tensor
+    low_log_prob: Tensor
+    high_log_prob: Tensor
+    low_advantage: Tensor
+    high_advantage: Tensor
+    returns: Tensor
+
+
+class OptionPPO(StatefulPPO):
+    """The double actor-critic of Zhang and Whiteson (2019), with a deliberation cost (Harb et al. 2018).
+
+    Any argument not listed here is PPO's. ``ent_coef`` is for the actions.
+
+    :param deliberation_cost: The reward lost at each change of option.
+    :param option_ent_coef: The weight of the entropy of the choice of option.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": OptionPPOPolicy,
+        "CnnPolicy": OptionPPOCnnPolicy,
+        "MultiInputPolicy": OptionPPOPolicy,
+    }
+    _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "n_options")
+    policy: OptionPPOPolicy
+
+    def __init__(
+        self,
+        policy: str | type[OptionPPOPolicy],
+        env: GymEnv | str | None,
+        *,
+        n_options: int = 4,
+        deliberation_cost: float = 0.01,
+        option_ent_coef: float = 0.01,
+        **kwargs: Any,
+    ) -> None:
+        self.n_options = n_options
+        self.deliberation_cost = deliberation_cost
+        self.option_ent_coef = option_ent_coef
+        super().__init__(policy, env, **kwargs)
+
+    def _setup_model(self) -> None:
+        require_between("deliberation_cost", self.deliberation_cost, 0, math.inf)
+        self._share_with_policy("n_options")
+        super()._setup_model()
+
+    def train(self) -> None:
+        samples = self._samples(self._rollout)
+        self._optimize(lambda: self._minibatches(samples), self._losses)
+        usage = OptionUsage(self.n_options)
+        usage.add(self._rollout.record)
+        for tag, value in usage.figures().items():
+            self.logger.record(tag, value)
+        self.logger.record("options/divergence", self.policy.divergence(take(samples.observations, slice(-256, None))))
+
+    def _high_level(self, record: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The log-probability of each step's option, and the value before it was chosen."""
+        stop, choice, q_values, previous, option = (
+            record[name].flatten(0, 1) for name in ("stop_logits", "choice_logits", "q_values", "previous", "option")
+        )
+        log_probs = losses.high_log_probs(stop, choice, previous)
+        value = losses.high_value(log_probs, q_values, previous, self.deliberation_cost)
+        return losses.of_option(log_probs, option).view_as(record["value"]), value.view_as(record["value"])
+
+    def _samples(self, rollout: Rollout) -> Samples:
+        record = rollout.record
+        high_log_prob, high_value = self._high_level(record)
+        next_value = self._high_level(rollout.following)[1] * ~rollout.terminations
+        cost = self.deliberation_cost * losses.is_switch(record["option"], record["previous"])
+        high = advantages(rollout.rewards - cost, high_value, next_value, rollout.dones, self.gamma, self.gae_lambda)
+        # Q(s, o) is the value once the option is chosen and paid for.
+        returns = high + high_value + cost
+        taken = rollout.observations, rollout.actions, record["option"], record["previous"]
+        columns = *taken, record["log_prob"], high_log_prob, returns - record["value"], high, returns
+        return Samples(*(map_parts(lambda part: part.flatten(0, 1), column) for column in columns))
+
+    def _minibatches(self, samples: Samples) -> Iterator[Samples]:
+        for rows in th.randperm(len(samples.option), device=self.device).split(self.batch_size):
+            yield Samples(*(take(column, rows) for column in samples))
+
+    def _losses(self, batch: Samples) -> dict[str, Tensor]:
+        policy, clip_range = self.policy, self._clip_range()
+        features = policy.features(batch.observations)
+        distribution = policy.option_distribution(features, batch.option)
+        high_log_probs = losses.high_log_probs(*policy.upper(features).chunk(2, 1), batch.previous)  # type: ignore[call-arg]
+        low_log_ratio = distribution.log_prob(batch.actions) - batch.low_log_prob
+        high_log_ratio = losses.of_option(high_log_probs, batch.option) - batch.high_log_prob
+
+        low_loss = clipped_surrogate(low_log_ratio, standardized(batch.low_advantage), clip_range).mean()
+        high_loss = clipped_surrogate(high_log_ratio, standardized(batch.high_advantage), clip_range).mean()
+        value_loss = F.mse_loss(losses.of_option(policy.q_net(features), batch.option), batch.returns)
+        entropy = distribution.entropy().mean()  # type: ignore[union-attr]
+        option_entropy = -(high_log_probs.exp() * high_log_probs).sum(1).mean()
+        bonus = self.ent_coef * entropy + self.option_ent_coef * option_entropy
+        return {
+            "loss": low_loss + high_loss + self.vf_coef * value_loss - bonus,
+            "policy_gradient_loss": low_loss,
+            "option_loss": high_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "option_entropy": option_entropy,
+            "approx_kl": approximate_kl(low_log_ratio.detach()),
+        }

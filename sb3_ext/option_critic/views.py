@@ -1,0 +1,81 @@
+"""What ``sb3-ext inspect`` shows of the option agents: which option runs when, and what each one does."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch as th
+from matplotlib.figure import Figure
+
+from sb3_ext.common.stateful_policy import Step
+from sb3_ext.common.tables import print_table
+from sb3_ext.common.views import MAX_PANELS, ViewOptions, panels, play_episode
+from sb3_ext.envs.four_rooms import CELLS, MOVES, WALLS, FourRoomsEnv
+from sb3_ext.option_critic.option_critic import OptionCritic
+from sb3_ext.option_critic.option_ppo import OptionPPO
+from sb3_ext.option_critic.policies import OptionPolicy
+from sb3_ext.option_critic.usage import OptionUsage
+
+
+@th.no_grad()
+def figures(model: OptionCritic | OptionPPO, options: ViewOptions) -> dict[str, Figure]:
+    assert model.env is not None
+    episodes = [play_episode(model.policy, model.env) for _ in range(options.n_episodes)]
+    usage = OptionUsage(model.n_options)
+    for episode in episodes:
+        usage.add(episode)
+    rows = [["all", "100%", f"{usage.figures()['options/duration']:.1f}", *_outcome(episodes)]]
+    for option in range(model.n_options):
+        alone = [play_episode(model.policy, model.env, holding(model.policy, option)) for _ in episodes]
+        rows.append([str(option), f"{usage.shares[option]:.0%}", f"{usage.durations[option]:.1f}", *_outcome(alone)])
+    print_table(("Option", "Share of steps", "Mean duration", "Return alone", "Episode length alone"), rows)
+
+    drawn = {"options": _timeline(episodes[:MAX_PANELS], model.n_options)}
+    if (
+        isinstance(task := model.env.get_attr("unwrapped")[0], FourRoomsEnv)
+        and model.observation_space == task.observation_space
+    ):
+        drawn["four_rooms"] = _four_rooms(model.policy, task.goal)
+    return drawn
+
+
+def holding(policy: OptionPolicy, option: int) -> Callable[..., Step]:
+    """Acts with one option, which never stops."""
+    running, hazard = policy.initial_state(1)
+    return lambda obs, _, deterministic: policy.step(obs, (running + option + 1, hazard - math.inf), deterministic)
+
+
+def _outcome(episodes: list[dict[str, th.Tensor]]) -> list[str]:
+    returns, lengths = zip(*((episode["reward"].sum().item(), len(episode["reward"])) for episode in episodes), strict=True)
+    return [f"{np.mean(returns):.4g}", f"{np.mean(lengths):.1f}"]
+
+
+def _timeline(episodes: list[dict[str, th.Tensor]], n_options: int) -> Figure:
+    figure, [axes] = panels(1, size=(9, 1 + 0.35 * len(episodes)))
+    for option in range(n_options):
+        for row, episode in enumerate(episodes):
+            steps = [(step, 1) for step in np.flatnonzero(episode["option"] == option).tolist()]
+            axes.broken_barh(steps, (row - 0.4, 0.8), color=f"C{option}", label=None if row else f"option {option}")
+    for row, episode in enumerate(episodes):
+        axes.vlines(np.flatnonzero(episode["stopped"]), row - 0.4, row - 0.15, "k", linewidth=0.8)
+    axes.set(title="The running option (ticks: terminations)", xlabel="Step", ylabel="Episode", yticks=range(len(episodes)))
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _four_rooms(policy: OptionPolicy, goal: int) -> Figure:
+    cells = th.arange(len(CELLS), device=policy.device)
+    features, (rows, columns) = policy.features(cells), np.transpose(CELLS)
+    stop_probs = policy.stop_logits(features).sigmoid().cpu()
+    print(f"Mean KL divergence between two options' policies, over all cells: {policy.divergence(cells):.2f}")
+    figure, all_axes = panels(min(policy.n_options, MAX_PANELS), 4, (3.2, 2.7))
+    for option, axes in enumerate(all_axes):
+        shades = np.full(WALLS.shape, np.nan)
+        shades[rows, columns] = stop_probs[:, option]
+        image = axes.imshow(shades, "Oranges", vmin=0, vmax=1)
+        down, right = np.array(MOVES)[policy.option_distribution(features, th.full_like(cells, option)).mode().cpu()].T
+        axes.quiver(columns, rows, right, down, angles="xy", pivot="middle", scale=19)
+        axes.plot(*CELLS[goal][::-1], "g*", markersize=15)
+        axes.set(title=f"Option {option}", xticks=[], yticks=[], facecolor="0.35")
+    figure.colorbar(image, ax=all_axes, label="Probability of stopping", shrink=0.8)
+    return figure
