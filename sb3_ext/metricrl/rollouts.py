@@ -1,0 +1,28 @@
+"""Follows a rollout in the environment's own units."""
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+
+
+class RawStates(BaseCallback):
+    """Keeps the states and rewards as they were before ``VecNormalize``, and the policy in step with its statistics."""
+
+    def _on_rollout_start(self) -> None:
+        self.states: list[np.ndarray] = []
+        self.rewards: list[np.ndarray] = []
+        self.dones: list[np.ndarray] = []
+        self._observe(self.model._last_obs)  # type: ignore[arg-type]
+
+    def _observe(self, obs: np.ndarray) -> None:
+        normalizer = self.model.get_vec_normalize_env()
+        if normalizer is not None and normalizer.norm_obs:
+            obs, statistics = normalizer.get_original_obs(), normalizer.obs_rms  # type: ignore[assignment]
+            self.model.policy.set_normalization(statistics.mean, np.sqrt(statistics.var + normalizer.epsilon))  # type: ignore[operator, attr-defined]
+        self.states.append(obs.reshape(len(obs), -1))
+
+    def _on_step(self) -> bool:
+        normalizer = self.model.get_vec_normalize_env()
+        self.rewards.append(self.locals["rewards"].copy() if normalizer is None else normalizer.get_original_reward())
+        self.dones.append(self.locals["dones"])
+        self._observe(self.locals["new_obs"])
+        return True

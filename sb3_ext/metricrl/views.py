@@ -1,0 +1,119 @@
+"""What ``sb3-ext inspect`` shows of MetricRL: its rules, when each applies, and what their states look like."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.classic_control import Continuous_MountainCarEnv, PendulumEnv
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.common.tables import print_table
+from sb3_ext.common.views import MAX_EPISODE_STEPS, ViewOptions, panels
+from sb3_ext.metricrl.metricrl import MetricRL
+from sb3_ext.metricrl.rules import Explanation
+
+
+class _Pictures:
+    """A frame for each prototype: of the state itself if the task can be put into it, else of the nearest one played."""
+
+    def __init__(self, env: VecEnv, prototypes: np.ndarray) -> None:
+        self.env, self.closeness = env, np.full(len(prototypes), -1.0)
+        self.frames: dict[int, Any] = {}
+        self.can_render = env.render_mode == "rgb_array"
+        task = env.get_attr("unwrapped")[0]
+        self.are_exact = (
+            type(task) in (PendulumEnv, Continuous_MountainCarEnv) and env.observation_space == task.observation_space
+        )
+        if self.are_exact:
+            env.reset()
+            for expert, obs in enumerate(prototypes):
+                task.state = np.array([np.arctan2(obs[1], obs[0]), obs[2]]) if type(task) is PendulumEnv else obs
+                self._take([expert])
+
+    def offer(self, closeness: np.ndarray) -> None:
+        if not self.are_exact:
+            self._take(np.flatnonzero(closeness > self.closeness).tolist())
+            self.closeness = np.maximum(self.closeness, closeness)
+
+    def _take(self, experts: list[int]) -> None:
+        if experts and self.can_render:
+            try:
+                self.frames |= dict.fromkeys(experts, self.env.render())
+            except Exception as error:
+                # Each renderer has errors of its own, such as MuJoCo's on a machine without a display.
+                print(f"No pictures of the prototypes, because the environment failed to render: {error}")
+                self.can_render = False
+
+
+def figures(model: MetricRL, options: ViewOptions) -> dict[str, Figure]:
+    assert model.env is not None
+    if model._n_updates == 0:
+        raise ValueError("This agent has never been updated, so it has no rules yet.")
+    names = options.names(model.policy.centres.shape[1])
+    pictures = _Pictures(model.env, model.policy.centres.cpu().numpy())
+    episodes = [model.explain(_play(model, pictures)) for _ in range(options.n_episodes)]
+    _print_rules(model, episodes, names)
+    model.export(options.out / "rules.json", options.feature_names)
+    print(options.out / "rules.json")
+    drawn = {"activations": _activations(episodes[0])}
+    return drawn | ({"prototypes": _prototypes(pictures, episodes[0].actions)} if pictures.frames else {})
+
+
+def _play(model: MetricRL, pictures: _Pictures) -> np.ndarray:
+    env, policy, seen = pictures.env, model.policy, []
+    obs: Any = env.reset()
+    for _ in range(MAX_EPISODE_STEPS):
+        seen.append(obs[0])
+        pictures.offer(policy.closeness(policy.raw(policy.obs_to_tensor(obs)[0]))[0].cpu().numpy())  # type: ignore[arg-type]
+        obs, _, [done], _ = env.step(model.predict(obs, deterministic=True)[0])
+        if done:
+            break
+    return np.array(seen)
+
+
+def _numbers(values: np.ndarray) -> list[str]:
+    return [f"{value:.3g}" for value in values]
+
+
+def _print_rules(model: MetricRL, episodes: list[Explanation], names: list[str]) -> None:
+    rules, usage = episodes[0], np.concatenate([episode.shares for episode in episodes]).mean(0)
+    rows = [
+        [
+            str(k),
+            f"{usage[k]:.0%}",
+            f"{model.policy.weights[k]:.3g}",
+            *_numbers(rules.prototypes[k]),
+            " ".join(_numbers(rules.actions[k])),
+        ]
+        for k in np.argsort(-usage)
+    ]
+    rows.append(["default", f"{1 - usage.sum():.0%}", "1", *["any"] * len(names), " ".join(_numbers(rules.default_action))])
+    reach = model.policy.distance_scale.cpu().numpy() / np.sqrt(model.temperature)
+    print_table(["Expert", "Share", "Weight", *names, "Action"], [*rows, ["reach", "", "", *_numbers(reach), ""]])
+
+
+def _activations(episode: Explanation) -> Figure:
+    figure = Figure((9, 5), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    n_experts, steps = len(episode.actions), np.arange(len(episode.mean))
+    colours = [*colormaps["tab10" if n_experts <= 10 else "tab20"](np.arange(n_experts) % 20), "0.9"]
+    above.stackplot(
+        steps, *episode.shares.T, episode.default_share, labels=[*map(str, range(n_experts)), "default"], colors=colours
+    )
+    above.set(title="Each expert's share along an episode", ylabel="Share", ylim=(0, 1))
+    below.plot(steps, episode.mean)
+    below.set(xlabel="Step", ylabel="Mean action")
+    figure.legend(loc="outside right upper", title="Expert", ncols=1 + n_experts // 20)
+    return figure
+
+
+def _prototypes(pictures: _Pictures, actions: np.ndarray) -> Figure:
+    figure, all_axes = panels(len(actions), 5, (2.2, 2.2))
+    for expert, axes in enumerate(all_axes):
+        axes.imshow(pictures.frames[expert])
+        match = "" if pictures.are_exact else f"\ncloseness {pictures.closeness[expert]:.2f}"
+        axes.set(xticks=[], yticks=[])
+        axes.set_title(f"{expert}: do {' '.join(_numbers(actions[expert]))}{match}", fontsize="small")
+    figure.suptitle("The prototypes" if pictures.are_exact else "The played states that came nearest to each prototype")
+    return figure
