@@ -86,9 +86,10 @@ InvertedPendulum-v5:
   rollout_freq: 100
   rollout_n_steps: 3
 
-HalfCheetah-v5: &mujoco
+Reacher-v5: &mujoco
   policy: MlpPolicy
-  n_timesteps: 33000
+  n_timesteps: 10000
+  gamma: 0.95
   normalize: {norm_obs: true, norm_reward: false}
   termination_fn: sb3_ext.hmbsac.termination_fns.never
   beta: 0.1
@@ -108,8 +109,19 @@ HalfCheetah-v5: &mujoco
   rollout_length: 2
 
 # Measured.
+HalfCheetah-v5:
+  <<: *mujoco
+  n_timesteps: 33000
+  target_entropy: -3
+  learning_rate: piecewise_0.6:0.001_1:0.0002
+  model_batch_size: 256
+  model_gradient_steps: 200
+  n_rollouts: 2500
+
+# Measured.
 Hopper-v5:
   <<: *mujoco
+  n_timesteps: 33000
   termination_fn: sb3_ext.hmbsac.termination_fns.hopper
   # At 0.99, one lunge forward is worth more than standing up for good, and the agent settles for it.
   gamma: 0.998
@@ -125,13 +137,9 @@ Hopper-v5:
   rollout_length: 25
   rollout_n_steps: 10
 
-Reacher-v5:
-  <<: *mujoco
-  n_timesteps: 10000
-  gamma: 0.95
-
 Swimmer-v5:
   <<: *mujoco
+  n_timesteps: 33000
   gamma: 0.999
   rollout_length: 10
   n_rollouts: 1000

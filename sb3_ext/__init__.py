@@ -6,10 +6,14 @@ from sb3_ext import envs as _envs  # noqa: F401
 from sb3_ext._registry import ALGORITHMS as _ALGORITHMS
 
 if TYPE_CHECKING:
+    from sb3_ext.feudal import Feudal
+    from sb3_ext.gail import GAIL
     from sb3_ext.hmbsac import HMBSAC, MBSAC
+    from sb3_ext.metricrl import MetricRL
+    from sb3_ext.option_critic import OptionCritic, OptionPPO
 
 __version__ = "0.1.0"
-__all__ = ["HMBSAC", "MBSAC"]
+__all__ = ["GAIL", "HMBSAC", "MBSAC", "Feudal", "MetricRL", "OptionCritic", "OptionPPO"]
 
 
 def __getattr__(name: str) -> Any:

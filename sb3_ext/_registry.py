@@ -34,5 +34,10 @@ ALGORITHMS = {
     for row in (
         Algorithm("hmbsac", "HMBSAC", "hmbsac"),
         Algorithm("mbsac", "MBSAC", "hmbsac"),
+        Algorithm("gail", "GAIL", "gail"),
+        Algorithm("option_critic", "OptionCritic", "option_critic"),
+        Algorithm("option_ppo", "OptionPPO", "option_critic"),
+        Algorithm("feudal", "Feudal", "feudal"),
+        Algorithm("metricrl", "MetricRL", "metricrl"),
     )
 }

@@ -11,5 +11,6 @@ th.set_num_threads(1)
 def in_scratch_folder(tmp_path, monkeypatch):
     """Every test runs in an empty folder, from which child processes can still import the test helpers."""
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(os.path.dirname(__file__)))
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     monkeypatch.chdir(tmp_path)
     th.manual_seed(0)

@@ -5,7 +5,6 @@ import runpy
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,7 +15,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from sb3_ext._registry import ALGORITHMS
 from sb3_ext.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +29,8 @@ OBSERVATION_SPACES = {
     "matrix": lambda: spaces.Box(-1, 1, (2, 2), np.float64),
     "dict": lambda: spaces.Dict(a=vector(), b=spaces.Box(0, 5, (1,))),
     "discrete": lambda: spaces.Discrete(4),
+    "shifted_discrete": lambda: spaces.Discrete(4, start=-1),
+    "multi_discrete": lambda: spaces.MultiDiscrete([2, 4]),
     "image": lambda: spaces.Box(0, 255, (36, 36, 1), np.uint8),
     "dict_with_image": lambda: spaces.Dict(a=vector(), b=spaces.Box(0, 255, (36, 36, 1), np.uint8)),
 }
@@ -63,59 +63,6 @@ class ToyEnv(gym.Env):
         self.age += 1
         over = self.age >= self.length
         return self.observation_space.sample(), 1.0, over and self.terminates, over and not self.terminates, {}
-
-
-@dataclass(frozen=True)
-class Contract:
-    """What an algorithm advertises, and how to make it tiny."""
-
-    tiny: dict
-    observations: tuple
-    actions: tuple
-    # The value that a model gives to a batch of observations.
-    value: object
-    doc_page: str
-    env: str = "Pendulum-v1"
-
-
-def _sac_value(model, obs):
-    obs = th.as_tensor(obs)
-    return model.critic(th.cat([obs, model.policy.sample(obs, deterministic=True)], 1)).mean().item()
-
-
-_MODEL_BASED = Contract(
-    tiny=dict(
-        policy_kwargs=dict(net_arch=[8]),
-        model_kwargs=dict(net_arch=[8], n_members=3, n_elites=2),
-        buffer_size=1000,
-        learning_starts=12,
-        batch_size=16,
-        train_freq=2,
-        gradient_steps=2,
-        model_train_freq=16,
-        model_gradient_steps=5,
-        model_batch_size=7,
-        rollout_freq=10,
-        n_rollouts=11,
-        rollout_length=2,
-    ),
-    observations=("box", "matrix", "dict"),
-    actions=("box", "asymmetric"),
-    value=_sac_value,
-    doc_page="hmbsac.md",
-)
-CONTRACTS = {"hmbsac": _MODEL_BASED, "mbsac": _MODEL_BASED}
-
-
-def tiny(name, env=None, policy="MlpPolicy", **overrides):
-    contract = CONTRACTS[name]
-    return ALGORITHMS[name].cls(policy, env or contract.env, **{"seed": 0, **contract.tiny, **overrides})
-
-
-def tiny_flags(name, **overrides):
-    """The Zoo's flags for the same."""
-    hyperparams = [f"{key}:{value!r}" for key, value in (CONTRACTS[name].tiny | overrides).items()]
-    return ["--algo", name, "--env", CONTRACTS[name].env, "--seed", "0", "--hyperparams", *hyperparams]
 
 
 def snapshot(model):

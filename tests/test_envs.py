@@ -1,12 +1,18 @@
 import math
+from collections import Counter
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium.utils.env_checker import check_env
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext.envs import sparse_pendulum
+from sb3_ext.envs.four_rooms import CELLS
+from sb3_ext.experiments.callbacks import ChangeEnvCallback
+from tests.algorithms import tiny
 
 
 @pytest.mark.filterwarnings("ignore:.*(infinity|symmetric)")
@@ -48,3 +54,44 @@ def test_sparse_pendulum_step():
     env = gym.make("SB3Ext/SparsePendulum-v0").unwrapped
     env.angle, env.speed = math.pi / 2, 2.0
     assert env.step(np.float32([0.5]))[0][2] == pytest.approx(2 + (9.81 / 0.5 + (0.5 - 0.01) / 0.075) / 80)
+
+
+def test_four_rooms_slips_to_a_free_neighbour_instead_of_moving():
+    env = gym.make("SB3Ext/FourRooms-v0").unwrapped
+    env.reset(seed=0)
+    assert env.observation_space.n == 104 and CELLS[env.goal] == (7, 9)
+    reached = Counter()
+    for _ in range(6000):
+        env.position = CELLS.index((1, 1))
+        reached[CELLS[env.step(0)[0]]] += 1 / 6000
+    assert reached == pytest.approx({(1, 1): 2 / 3, (1, 2): 1 / 6, (2, 1): 1 / 6}, abs=0.02)
+    assert {env.reset()[0] for _ in range(2000)} == set(range(104)) - {env.goal}
+
+
+def test_four_rooms_goal_moves():
+    env = gym.make("SB3Ext/FourRooms-v0", goal=[1, 1]).unwrapped
+    env.reset(seed=0)
+    goals = {env.move_goal() or CELLS[env.goal] for _ in range(300)}
+    assert goals == {(row, column) for row in range(8, 12) for column in range(7, 12)}
+    with pytest.raises(ValueError, match="free cell"):
+        env.move_goal((0, 0))
+
+
+@pytest.mark.parametrize("follows_cue", [True, False])
+def test_t_maze_shows_its_cue_once(follows_cue):
+    env, later = gym.make("SB3Ext/TMaze-v0", length=3), set()
+    for seed in range(6):
+        cue = env.reset(seed=seed)[0].argmax()
+        later.add(tuple(env.step(action)[0].argmax() for action in (1, 0, 0, 2, 0, 0)))
+        assert env.step(1 + (cue if follows_cue else 1 - cue))[1:] == (follows_cue, True, False, {"is_success": follows_cue})
+    assert later == {(2, 2, 2, 2, 3, 3)}
+    env.reset()
+    assert [env.step(0)[3] for _ in range(20)] == [False] * 19 + [True]
+
+
+def test_a_task_changes_for_training_and_evaluation_alike():
+    evaluation = EvalCallback(make_vec_env("SB3Ext/FourRooms-v0"), eval_freq=0)
+    model, change = tiny("option_ppo", "SB3Ext/FourRooms-v0"), ChangeEnvCallback(10, "move_goal", dict(goal=[9, 9]))
+    for goal in ((7, 9), (9, 9)):
+        model.learn(10, [change, evaluation], reset_num_timesteps=False)
+        assert model.env.get_attr("goal") == evaluation.eval_env.get_attr("goal") == [CELLS.index(goal)]

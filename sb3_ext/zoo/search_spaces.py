@@ -21,7 +21,60 @@ def _hmbsac(trial: optuna.Trial) -> None:
     trial.suggest_float("beta", 0.03, 3, log=True)
 
 
-_SPACES = {"hmbsac": _hmbsac, "mbsac": _mbsac}
+def _on_policy(trial: optuna.Trial) -> None:
+    trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
+    trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995])
+    trial.suggest_categorical("gae_lambda", [0.8, 0.9, 0.95, 0.98])
+    trial.suggest_categorical("n_epochs", [4, 10, 20])
+
+
+def _gail(trial: optuna.Trial) -> None:
+    _on_policy(trial)
+    trial.suggest_float("discriminator_learning_rate", 1e-4, 1e-2, log=True)
+    trial.suggest_int("discriminator_steps", 2, 50, log=True)
+    trial.suggest_categorical("gradient_penalty", [0.0, 0.1, 1.0, 10.0])
+    trial.suggest_categorical("reward_form", ["logit", "positive", "negative"])
+
+
+def _option_critic(trial: optuna.Trial) -> None:
+    trial.suggest_float("learning_rate", 1e-4, 1e-2, log=True)
+    trial.suggest_categorical("gamma", [0.95, 0.98, 0.99, 0.995])
+    trial.suggest_float("termination_margin", 1e-3, 1, log=True)
+    trial.suggest_float("ent_coef", 1e-4, 0.1, log=True)
+    trial.suggest_int("target_update_interval", 30, 3000, log=True)
+    trial.suggest_float("exploration_final_eps", 0.01, 0.3, log=True)
+
+
+def _option_ppo(trial: optuna.Trial) -> None:
+    _on_policy(trial)
+    trial.suggest_float("deliberation_cost", 1e-3, 1, log=True)
+    trial.suggest_float("option_ent_coef", 1e-4, 0.1, log=True)
+
+
+def _feudal(trial: optuna.Trial) -> None:
+    _on_policy(trial)
+    trial.suggest_float("intrinsic_coef", 0.01, 1, log=True)
+    trial.suggest_categorical("manager_gamma", [0.98, 0.99, 0.995, 0.999])
+    trial.suggest_float("ent_coef", 1e-4, 0.1, log=True)
+
+
+def _metricrl(trial: optuna.Trial) -> None:
+    _on_policy(trial)
+    trial.suggest_float("temperature", 0.1, 10, log=True)
+    trial.suggest_float("max_kl", 0.005, 0.1, log=True)
+    trial.suggest_float("weight_learning_rate", 3e-3, 0.1, log=True)
+    trial.suggest_float("action_learning_rate", 3e-3, 0.1, log=True)
+
+
+_SPACES = {
+    "hmbsac": _hmbsac,
+    "mbsac": _mbsac,
+    "gail": _gail,
+    "option_critic": _option_critic,
+    "option_ppo": _option_ppo,
+    "feudal": _feudal,
+    "metricrl": _metricrl,
+}
 
 
 def sample(algo: str, trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.checkpoint import warm_start
 from sb3_ext.zoo.saved_runs import saved_settings
+from tests.algorithms import tiny
 from tests.checkpoint.test_exact_resume import final, flags, settings
-from tests.support import differences, sb3_ext, snapshot, tiny
+from tests.support import differences, sb3_ext, snapshot
 
 RUN = Path("logs/sac/Pendulum-v1_1")
 

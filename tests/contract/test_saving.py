@@ -13,7 +13,8 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.common import base
-from tests.support import CONTRACTS, SignalAt, ToyEnv, differences, snapshot, tiny
+from tests.algorithms import CONTRACTS, OFF_POLICY, inputs, tiny
+from tests.support import SignalAt, ToyEnv, differences, snapshot
 
 
 def test_the_seed_decides_the_weights_and_evaluation_does_not(name):
@@ -31,20 +32,22 @@ def test_load_gives_everything_back_and_every_network_trains_on(name, with_env):
 
     model = tiny(name, env()).learn(50)
     model.save("model")
-    loaded = type(model).load("model", env() if with_env else None)
+    loaded = type(model).load("model", env() if with_env else None, **inputs(name, env()))
     assert differences(model, loaded) == []
 
     if not with_env:
         loaded.set_env(env())
-    optimizers = [value for value in vars(loaded).values() if isinstance(value, th.optim.Optimizer)]
-    networks = [value for value in vars(loaded).values() if isinstance(value, th.nn.Module)]
+    attributes = [*vars(loaded).values(), *vars(loaded.policy).values()]
+    optimizers = [value for value in attributes if isinstance(value, th.optim.Optimizer)]
+    networks = [value for value in attributes if isinstance(value, th.nn.Module)]
     trainable = {p for network in networks for p in network.parameters() if p.requires_grad}
-    assert trainable == {p for optimizer in optimizers for p in optimizer.param_groups[0]["params"]}
+    assert trainable == {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     before = {p: p.detach().clone() for p in trainable}
     loaded.learn(200)
     assert not any(th.equal(p, old) for p, old in before.items())
 
 
+@pytest.mark.parametrize("name", OFF_POLICY)
 def test_loading_to_act_allocates_no_big_buffer(name):
     model = tiny(name, buffer_size=100_000)
     model.save(file := io.BytesIO())
@@ -82,7 +85,9 @@ def test_overrides_at_load_take_effect_or_are_refused(name):
     model = tiny(name).learn(40)
     model.save("model")
     cls, env = type(model), gym.make(CONTRACTS[name].env)
-    loaded = cls.load("model", env, learning_rate="const_0.25", policy_kwargs=CONTRACTS[name].tiny["policy_kwargs"]).learn(40)
+    loaded = cls.load(
+        "model", env, learning_rate="const_0.25", policy_kwargs=CONTRACTS[name].tiny["policy_kwargs"], **inputs(name, env)
+    ).learn(40)
     assert loaded.logger.name_to_value["train/learning_rate"] == 0.25
     with pytest.raises(ValueError, match=r"'lerning_rate'\. Did you mean 'learning_rate'"):
         cls.load("model", lerning_rate=0.1)

@@ -7,7 +7,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 import sb3_ext
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.guards import NonFiniteError
-from tests.support import ACTION_SPACES, CONTRACTS, OBSERVATION_SPACES, ToyEnv, differences, snapshot, tiny
+from tests.algorithms import CONTRACTS, tiny
+from tests.support import ACTION_SPACES, OBSERVATION_SPACES, ToyEnv, differences, snapshot
 
 
 def assert_trains(model, steps=40):
@@ -26,11 +27,12 @@ def test_is_exported(name):
 @pytest.mark.parametrize("obs", OBSERVATION_SPACES)
 def test_observation_space_is_learned_or_refused(name, obs):
     env = ToyEnv(obs, CONTRACTS[name].actions[0])
-    policy = "MultiInputPolicy" if obs.startswith("dict") else "MlpPolicy"
+    policy = "MultiInputPolicy" if obs.startswith("dict") else "CnnPolicy" if obs == "image" else "MlpPolicy"
+    policy = policy if policy in ALGORITHMS[name].cls.policy_aliases else "MlpPolicy"
     if obs in CONTRACTS[name].observations:
         assert_trains(tiny(name, env, policy))
     else:
-        with pytest.raises(ValueError, match="Supported observation spaces"):
+        with pytest.raises(ValueError, match=r"Supported observation spaces|only supports"):
             tiny(name, env, policy)
 
 
@@ -50,6 +52,7 @@ def test_action_space_is_learned_or_refused(name, action):
     ("vec_env_cls", "n_envs", "obs"), [(DummyVecEnv, 1, "box"), (DummyVecEnv, 3, "dict"), (SubprocVecEnv, 3, "box")]
 )
 def test_vectorised_and_normalised(name, vec_env_cls, n_envs, obs):
+    obs = obs if obs in CONTRACTS[name].observations else "box"
     kwargs = dict(obs=obs, action=CONTRACTS[name].actions[0])
     env = make_vec_env(ToyEnv, n_envs, env_kwargs=kwargs, vec_env_cls=vec_env_cls, vec_env_kwargs={})
     try:
@@ -59,9 +62,12 @@ def test_vectorised_and_normalised(name, vec_env_cls, n_envs, obs):
 
 
 @pytest.mark.parametrize(("terminates", "expected"), [(True, 1), (False, 2)])
-def test_time_outs_bootstrap_and_terminations_do_not(name, terminates, expected):
+def test_time_outs_bootstrap_and_terminations_do_not(name, terminates, expected, monkeypatch):
     env = ToyEnv(action=CONTRACTS[name].actions[0], length=1, terminates=terminates)
-    model = tiny(name, env, gamma=0.5, learning_rate=0.02, ent_coef=0.0, tau=0.2).learn(200)
+    model = tiny(name, env, gamma=0.5, **CONTRACTS[name].quick_values)
+    if hasattr(model, "predict_reward"):
+        monkeypatch.setattr(model, "predict_reward", lambda obs, action: np.ones(len(obs)))
+    model.learn(200)
     obs = np.stack([env.observation_space.sample() for _ in range(50)])
     assert CONTRACTS[name].value(model, obs) == pytest.approx(expected, abs=0.3)
 

@@ -7,7 +7,8 @@ from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.yaml_files import read_mapping
-from tests.support import CONTRACTS, ROOT, differences, sb3_ext, tiny_flags, zoo
+from tests.algorithms import CONTRACTS, tiny_flags
+from tests.support import ROOT, differences, sb3_ext, zoo
 
 
 def test_train_enjoy_continue_and_inspect(name, monkeypatch, capsys):
@@ -52,7 +53,8 @@ def test_optimize_completes_its_trials(name, monkeypatch):
     ("algo", "entry"), [(name, entry) for name in ALGORITHMS for entry in read_mapping(ROOT / "hyperparams" / f"{name}.yml")]
 )
 def test_every_yaml_entry_builds_its_model(algo, entry):
-    env = "InvertedDoublePendulum-v5" if entry == "default" else entry
+    continuous = "box" in CONTRACTS[algo].actions
+    env = entry if entry != "default" else "InvertedDoublePendulum-v5" if continuous else "MountainCar-v0"
     model, _ = ExperimentManager(argparse.Namespace(), algo, env, "logs", eval_freq=-1).setup_experiment()
     assert isinstance(model, ALGORITHMS[algo].cls)
     assert model.action_space.contains(model.predict(model.env.reset())[0][0])

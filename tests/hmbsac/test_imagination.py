@@ -12,7 +12,8 @@ from sb3_ext.hmbsac import termination_fns
 from sb3_ext.hmbsac.losses import Moments
 from sb3_ext.hmbsac.observations import Normalizer
 from sb3_ext.hmbsac.transitions import RealData, mixed_batches
-from tests.support import ToyEnv, tiny
+from tests.algorithms import tiny
+from tests.support import ToyEnv
 
 
 def with_mock_model(name, **kwargs):

@@ -11,7 +11,8 @@ from sb3_ext.hmbsac.ensemble import Ensemble
 from sb3_ext.hmbsac.observations import ObservationLayout
 from sb3_ext.hmbsac.transitions import RealData, Transitions
 from sb3_ext.hmbsac.world_model import MODEL_TYPES, WorldModel
-from tests.support import differences, tiny, vector
+from tests.algorithms import tiny
+from tests.support import differences, vector
 
 
 def transitions(n, noise=0.0):
