@@ -1,3 +1,5 @@
+# Entries marked "Measured" have results in docs/feudal.md.
+
 default: &default
   policy: MlpPolicy
   n_timesteps: 200000
@@ -6,3 +8,25 @@ default: &default
   batch_size: 512
   n_epochs: 5
   learning_rate: lin_0.003_0.0001
+  normalize: true
+
+# Measured.
+CartPole-v1:
+  <<: *default
+  n_timesteps: 153600
+  gae_lambda: 0.9
+
+# Measured.
+SB3Ext/TMaze-v0:
+  <<: *default
+  n_timesteps: 64000
+  normalize: false
+  ent_coef: 0.01
+
+# Measured. It needs the minigrid package.
+MiniGrid-DoorKey-5x5-v0:
+  <<: *default
+  n_timesteps: 102400
+  gamma: 0.99
+  env_wrapper: [minigrid.wrappers.ImgObsWrapper, gymnasium.wrappers.FlattenObservation]
+  ent_coef: 0.01

@@ -1,7 +1,28 @@
+# Entries marked "Measured" have results in docs/options.md.
+
 default: &default
   policy: MlpPolicy
   n_timesteps: 200000
   n_envs: 16
   train_freq: 4
-  learning_rate: lin_0.002_0.0001
+  gradient_steps: 2
   batch_size: 256
+  learning_rate: lin_0.001_0.00001
+  normalize: true
+  ent_coef: 0.0005
+
+# Measured.
+CartPole-v1:
+  <<: *default
+  n_timesteps: 102400
+
+# Measured.
+SB3Ext/FourRooms-v0:
+  <<: *default
+  n_timesteps: 64000
+  normalize: false
+  gradient_steps: 1
+  learning_rate: 0.001
+  ent_coef: 0.001
+  termination_margin: 0.02
+  diversity_coef: 0.002

@@ -89,7 +89,8 @@ class Feudal(StatefulPPO):
             record["goal"],
             record["age"],
         )
-        rewards = th.stack([rollout.rewards, intrinsic, rollout.rewards], 2)
+        # Centred, or a worker that follows its goals well would be paid for never ending the episode.
+        rewards = th.stack([rollout.rewards, intrinsic - intrinsic.mean(), rollout.rewards], 2)
         gammas = rewards.new_tensor([self.gamma, self.gamma, self.manager_gamma])
         next_values = rollout.following["values"] * ~rollout.terminations[..., None]
         estimates = advantages(rewards, record["values"], next_values, rollout.dones[..., None], gammas, self.gae_lambda)

@@ -54,6 +54,20 @@ def high_value(log_probs: Tensor, q_values: Tensor, previous: Tensor, deliberati
     return (log_probs.exp() * (q_values - deliberation_cost * switches)).sum(1)
 
 
+def diversity(log_probs: Tensor, option: Tensor) -> Tensor:
+    """How much an action tells of the option that took it: 0 if all options act alike, and at most log(options).
+
+    :param log_probs: (batch, options): of the action taken, under each option.
+    """
+    return of_option(log_probs.log_softmax(1), option).mean() + math.log(log_probs.shape[1])
+
+
+def usage_entropy(log_probs: Tensor) -> Tensor:
+    """The entropy of the mean of (batch, options) choices. Each state may favour one option, as long as not all the same."""
+    log_shares = log_probs.logsumexp(0) - math.log(len(log_probs))
+    return -(log_shares.exp() * log_shares).sum()
+
+
 def median_stop(stop_logit: Tensor, hazard: Tensor) -> tuple[Tensor, Tensor]:
     """Termination without chance: stop once the option would more likely than not have stopped by now.
 

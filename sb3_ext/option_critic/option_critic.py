@@ -35,6 +35,7 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
 
     :param termination_margin: ξ: an option is taught to stop only where it is this much worse than the best.
     :param ent_coef: The weight of the entropy of the options' policies.
+    :param diversity_coef: The weight of a bonus for acting unlike the other options.
     :param gradient_steps: Updates of the values after each rollout. The options get one.
     """
 
@@ -55,6 +56,7 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
         n_options: int = 4,
         termination_margin: float = 0.01,
         ent_coef: float = 0.01,
+        diversity_coef: float = 0.0,
         learning_rate: ScheduleLike = 1e-3,
         buffer_size: int = 10_000,
         learning_starts: int = 500,
@@ -100,6 +102,7 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
         self.n_options = n_options
         self.termination_margin = termination_margin
         self.ent_coef = ent_coef
+        self.diversity_coef = diversity_coef
         self.target_update_interval = target_update_interval
         self.exploration_fraction = exploration_fraction
         self.exploration_initial_eps = exploration_initial_eps
@@ -203,11 +206,12 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
         with th.no_grad():
             advantage = self._targets(batch, stop_prob) - losses.of_option(policy.q_net(features), option)
             next_q_values = policy.q_net(next_features)
-        distribution = policy.option_distribution(features, option)
+        log_probs, entropies = policy.evaluate_options(features, action)
         stopping = losses.termination_loss(stop_prob, next_q_values, option, self.termination_margin)
         return {
-            "policy_gradient_loss": -(distribution.log_prob(action) * advantage).mean(),
-            "entropy_loss": -self.ent_coef * distribution.entropy().mean(),  # type: ignore[union-attr]
+            "policy_gradient_loss": -(losses.of_option(log_probs, option) * advantage).mean(),
+            "entropy_loss": -self.ent_coef * losses.of_option(entropies, option).mean(),
+            "diversity_loss": -self.diversity_coef * losses.diversity(log_probs, option),
             "termination_loss": (stopping * (1 - batch.dones[:, 0])).mean(),
         }
 

@@ -40,6 +40,8 @@ class OptionPPO(StatefulPPO):
 
     :param deliberation_cost: The reward lost at each change of option.
     :param option_ent_coef: The weight of the entropy of the choice of option.
+    :param usage_ent_coef: The weight of the entropy of the options' shares of all steps, which keeps them all in use.
+    :param diversity_coef: The weight of a bonus for acting unlike the other options.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -58,11 +60,15 @@ class OptionPPO(StatefulPPO):
         n_options: int = 4,
         deliberation_cost: float = 0.01,
         option_ent_coef: float = 0.01,
+        usage_ent_coef: float = 0.0,
+        diversity_coef: float = 0.0,
         **kwargs: Any,
     ) -> None:
         self.n_options = n_options
         self.deliberation_cost = deliberation_cost
         self.option_ent_coef = option_ent_coef
+        self.usage_ent_coef = usage_ent_coef
+        self.diversity_coef = diversity_coef
         super().__init__(policy, env, **kwargs)
 
     def _setup_model(self) -> None:
@@ -107,17 +113,18 @@ class OptionPPO(StatefulPPO):
     def _losses(self, batch: Samples) -> dict[str, Tensor]:
         policy, clip_range = self.policy, self._clip_range()
         features = policy.features(batch.observations)
-        distribution = policy.option_distribution(features, batch.option)
+        log_probs, entropies = policy.evaluate_options(features, batch.actions)
         high_log_probs = losses.high_log_probs(*policy.upper(features).chunk(2, 1), batch.previous)  # type: ignore[call-arg]
-        low_log_ratio = distribution.log_prob(batch.actions) - batch.low_log_prob
+        low_log_ratio = losses.of_option(log_probs, batch.option) - batch.low_log_prob
         high_log_ratio = losses.of_option(high_log_probs, batch.option) - batch.high_log_prob
 
         low_loss = clipped_surrogate(low_log_ratio, standardized(batch.low_advantage), clip_range).mean()
         high_loss = clipped_surrogate(high_log_ratio, standardized(batch.high_advantage), clip_range).mean()
         value_loss = F.mse_loss(losses.of_option(policy.q_net(features), batch.option), batch.returns)
-        entropy = distribution.entropy().mean()  # type: ignore[union-attr]
+        entropy, diversity = losses.of_option(entropies, batch.option).mean(), losses.diversity(log_probs, batch.option)
         option_entropy = -(high_log_probs.exp() * high_log_probs).sum(1).mean()
         bonus = self.ent_coef * entropy + self.option_ent_coef * option_entropy
+        bonus += self.diversity_coef * diversity + self.usage_ent_coef * losses.usage_entropy(high_log_probs)
         return {
             "loss": low_loss + high_loss + self.vf_coef * value_loss - bonus,
             "policy_gradient_loss": low_loss,

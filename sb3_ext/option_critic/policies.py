@@ -51,6 +51,13 @@ class OptionPolicy(StatefulPolicy):
         parameters = losses.of_option(self.actor(features).unflatten(1, (self.n_options, -1)), option)
         return self.distribution(parameters, None if self.log_std is None else self.log_std[option])
 
+    def evaluate_options(self, features: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probability of each action under every option, and their entropies, both (batch, options)."""
+        parameters = self.actor(features).view(-1, self.n_action_parameters)
+        distribution = self.distribution(parameters, None if self.log_std is None else self.log_std.repeat(len(features), 1))
+        log_probs = distribution.log_prob(actions.repeat_interleave(self.n_options, 0))
+        return log_probs.view(-1, self.n_options), distribution.entropy().view(-1, self.n_options)  # type: ignore[union-attr]
+
     def stop_logits(self, features: Tensor) -> Tensor:
         """(batch, options)"""
         return self.upper(features)[:, : self.n_options]

@@ -11,10 +11,13 @@ from sb3_ext.common.stateful_policy import Step
 from sb3_ext.common.tables import print_table
 from sb3_ext.common.views import MAX_PANELS, ViewOptions, panels, play_episode
 from sb3_ext.envs.four_rooms import CELLS, MOVES, WALLS, FourRoomsEnv
+from sb3_ext.option_critic import losses
 from sb3_ext.option_critic.option_critic import OptionCritic
 from sb3_ext.option_critic.option_ppo import OptionPPO
 from sb3_ext.option_critic.policies import OptionPolicy
 from sb3_ext.option_critic.usage import OptionUsage
+
+MIN_SHARE = 0.1
 
 
 @th.no_grad()
@@ -35,7 +38,7 @@ def figures(model: OptionCritic | OptionPPO, options: ViewOptions) -> dict[str, 
         isinstance(task := model.env.get_attr("unwrapped")[0], FourRoomsEnv)
         and model.observation_space == task.observation_space
     ):
-        drawn["four_rooms"] = _four_rooms(model.policy, task.goal)
+        drawn["four_rooms"] = _four_rooms(model.policy, task.goal, np.flatnonzero(usage.shares >= MIN_SHARE).tolist())
     return drawn
 
 
@@ -63,17 +66,21 @@ def _timeline(episodes: list[dict[str, th.Tensor]], n_options: int) -> Figure:
     return figure
 
 
-def _four_rooms(policy: OptionPolicy, goal: int) -> Figure:
+def _four_rooms(policy: OptionPolicy, goal: int, used: list[int]) -> Figure:
     cells = th.arange(len(CELLS), device=policy.device)
     features, (rows, columns) = policy.features(cells), np.transpose(CELLS)
     stop_probs = policy.stop_logits(features).sigmoid().cpu()
-    print(f"Mean KL divergence between two options' policies, over all cells: {policy.divergence(cells):.2f}")
+    greedy = th.stack(
+        [policy.option_distribution(features, th.full_like(cells, o)).mode() for o in range(policy.n_options)]
+    ).cpu()
+    disagreement = losses.mean_pairwise((greedy[used, None] != greedy[None, used]).movedim(2, 0).float())
+    print(f"Two of the options that run {MIN_SHARE:.0%} of the steps or more differ in {disagreement:.0%} of the cells.")
     figure, all_axes = panels(min(policy.n_options, MAX_PANELS), 4, (3.2, 2.7))
     for option, axes in enumerate(all_axes):
         shades = np.full(WALLS.shape, np.nan)
         shades[rows, columns] = stop_probs[:, option]
         image = axes.imshow(shades, "Oranges", vmin=0, vmax=1)
-        down, right = np.array(MOVES)[policy.option_distribution(features, th.full_like(cells, option)).mode().cpu()].T
+        down, right = np.array(MOVES)[greedy[option]].T
         axes.quiver(columns, rows, right, down, angles="xy", pivot="middle", scale=19)
         axes.plot(*CELLS[goal][::-1], "g*", markersize=15)
         axes.set(title=f"Option {option}", xticks=[], yticks=[], facecolor="0.35")

@@ -68,6 +68,7 @@ def test_returns_accumulate_with_each_levels_discount(model):
     intrinsic = [
         sum(losses.cosine(reached[t] - latents[i], goals[i]) for i in range(max(t - 2, 0), t + 1)) / 3 for t in range(4)
     ]
+    intrinsic = [reward - model.logger.name_to_value["feudal/intrinsic_reward"] for reward in intrinsic]
     for column, (rewards, gamma) in enumerate([([1] * 4, model.gamma), (intrinsic, model.gamma), ([1] * 4, 0.5)]):
         expected = sum(gamma**t * reward for t, reward in enumerate([*rewards, final_values[column]]))
         th.testing.assert_close(targets.returns[2, 0, column], expected)

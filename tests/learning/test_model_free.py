@@ -1,0 +1,60 @@
+"""Seeded learning tests, on the shipped configs. Where an agent has a mechanism of its own, they check that it is used."""
+
+import numpy as np
+import pytest
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from sb3_ext._registry import ALGORITHMS
+from sb3_ext.common.views import play_episode
+from sb3_ext.feudal.views import play_with_goals
+from sb3_ext.option_critic.usage import OptionUsage
+from sb3_ext.zoo.saved_runs import load_run
+from tests.learning.test_hmbsac import score, train
+
+
+def trained(algo, env, n_steps, *hyperparams):
+    flags = ["--hyperparams", *hyperparams] if hyperparams else []
+    return load_run(train(algo, env, "-n", n_steps, "--eval-freq", -1, *flags), seed=100)
+
+
+def test_gail_learns_pendulum_from_the_learned_reward_alone():
+    # A random policy scores about -1,200, and the expert -157.
+    assert evaluate_policy(*trained("gail", "Pendulum-v1", 70_000, "pretrain_steps:0"), 20)[0] > -500
+
+
+@pytest.mark.parametrize("algo", ["option_critic", "option_ppo"])
+def test_options_cross_the_four_rooms(algo):
+    model, env = trained(algo, "SB3Ext/FourRooms-v0", 50_000)
+    usage = OptionUsage(model.n_options)
+    for _ in range(50):
+        usage.add(play_episode(model.policy, env))
+    assert usage.steps.sum() / 50 <= 30
+    assert ((usage.shares >= 0.1) & (usage.durations >= 3)).sum() >= 2
+
+
+def test_feudal_carries_the_cue_in_its_goals():
+    model, _ = trained("feudal", "SB3Ext/TMaze-v0", 40_000)
+    own, shuffled, zeros = (np.mean([e["reward"].sum() for e in played]) for played in play_with_goals(model, 40).values())
+    assert own >= 0.9 and max(shuffled, zeros) <= 0.75
+
+
+def test_metricrl_learns_pendulum():
+    assert evaluate_policy(*trained("metricrl", "Pendulum-v1", 100_000), 20)[0] > -600
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algo", "env", "n_steps", "level"),
+    [
+        ("gail", "Pendulum-v1", 40_000, -600),
+        ("option_critic", "CartPole-v1", 40_000, 150),
+        ("option_ppo", "CartPole-v1", 20_000, 150),
+        ("feudal", "CartPole-v1", 20_000, 150),
+        ("metricrl", "Pendulum-v1", 80_000, -700),
+    ],
+)
+def test_the_class_defaults_learn(algo, env, n_steps, level):
+    inputs = dict(demonstrations="shipped:Pendulum-v1") if algo == "gail" else {}
+    model = ALGORITHMS[algo].cls("MlpPolicy", env, seed=0, **inputs).learn(n_steps)
+    print(f"{algo}: {(result := score(model, env)):.0f}")
+    assert result >= level
