@@ -13,8 +13,12 @@ default: &default
 # Measured.
 CartPole-v1:
   <<: *default
-  n_timesteps: 153600
-  gae_lambda: 0.9
+  n_timesteps: 102400
+  # A change of the goals moves the worker's policy outside its own clipping, so small steps keep it steady.
+  learning_rate: lin_0.001
+  clip_range: lin_0.2_0.02
+  gamma: 0.99
+  intrinsic_coef: 0.02
 
 # Measured.
 SB3Ext/TMaze-v0:

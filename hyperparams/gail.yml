@@ -27,8 +27,10 @@ Acrobot-v1:
   <<: *default
   n_timesteps: 60000
 
+# Measured.
 Hopper-v5:
   <<: *default
+  n_timesteps: 60000
   normalize: {norm_obs: true, norm_reward: false}
   gamma: 0.99
   learning_rate: lin_0.0003_0.00001

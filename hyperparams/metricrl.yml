@@ -11,12 +11,7 @@ default: &default
 # Measured.
 Pendulum-v1:
   <<: *default
-  n_timesteps: 240000
   temperature: 3
-  gamma: 0.97
-  # With much noise left, the mean action never has to balance well.
-  entropy_decay: 0.025
-  std_learning_rate: 0.01
 
 # Measured.
 InvertedPendulum-v5: &balance

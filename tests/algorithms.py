@@ -100,7 +100,9 @@ CONTRACTS = {
         value=_first_value,
     ),
     "metricrl": Contract(
-        tiny=_ON_POLICY | dict(n_experts=3, n_proposals=5, critic_epochs=2),
+        # Its entropy starts below 0, so that the floor is active from the first update.
+        tiny=_ON_POLICY
+        | dict(n_experts=3, n_proposals=5, critic_epochs=2, policy_kwargs=dict(net_arch=[8], log_std_init=-1.5)),
         doc_page="metricrl.md",
         quick_values=dict(learning_rate=0.05),
         observations=("box", "matrix"),

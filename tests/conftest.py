@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -5,6 +6,8 @@ import torch as th
 
 os.environ["OMP_NUM_THREADS"] = "1"
 th.set_num_threads(1)
+# Every worker of every SubprocVecEnv would otherwise import torch anew.
+multiprocessing.set_forkserver_preload(["stable_baselines3"])
 
 
 @pytest.fixture(autouse=True)

@@ -59,7 +59,9 @@ def _goals(episodes: list[Episode]) -> Figure:
     figure, all_axes = panels(len(episodes), 2)
     limit = max(episode["goal"].abs().max().item() for episode in episodes)
     for index, (axes, episode) in enumerate(zip(all_axes, episodes, strict=True)):
-        image = axes.imshow(episode["goal"].T, "RdBu_r", aspect="auto", interpolation="nearest", vmin=-limit, vmax=limit)
+        image = axes.imshow(
+            episode["goal"].T.numpy(), "RdBu_r", aspect="auto", interpolation="nearest", vmin=-limit, vmax=limit
+        )
         axes.set(title=f"Episode {index}: return {episode['reward'].sum():.3g}", xlabel="Step", ylabel="Component of the goal")
     figure.colorbar(image, ax=all_axes, shrink=0.8)
     return figure

@@ -51,7 +51,8 @@ class MetricRL(ExtOnPolicy):
     :param n_epochs: Passes over a rollout for the experts, as ``critic_epochs`` for the critics.
     """
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MetricPolicy}
+    # SB3 sends users of Dict observations to the second name, where they learn what is supported.
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MetricPolicy, "MultiInputPolicy": MetricPolicy}
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "n_experts", "temperature", "distance_scale")
     policy: MetricPolicy  # type: ignore[assignment]
 

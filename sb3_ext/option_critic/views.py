@@ -18,6 +18,8 @@ from sb3_ext.option_critic.policies import OptionPolicy
 from sb3_ext.option_critic.usage import OptionUsage
 
 MIN_SHARE = 0.1
+# An option that is lost on its own runs to the time limit every time.
+MAX_EPISODES_ALONE = 5
 
 
 @th.no_grad()
@@ -29,7 +31,7 @@ def figures(model: OptionCritic | OptionPPO, options: ViewOptions) -> dict[str, 
         usage.add(episode)
     rows = [["all", "100%", f"{usage.figures()['options/duration']:.1f}", *_outcome(episodes)]]
     for option in range(model.n_options):
-        alone = [play_episode(model.policy, model.env, holding(model.policy, option)) for _ in episodes]
+        alone = [play_episode(model.policy, model.env, holding(model.policy, option)) for _ in episodes[:MAX_EPISODES_ALONE]]
         rows.append([str(option), f"{usage.shares[option]:.0%}", f"{usage.durations[option]:.1f}", *_outcome(alone)])
     print_table(("Option", "Share of steps", "Mean duration", "Return alone", "Episode length alone"), rows)
 
