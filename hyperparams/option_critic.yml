@@ -24,5 +24,4 @@ SB3Ext/FourRooms-v0:
   gradient_steps: 1
   learning_rate: 0.001
   ent_coef: 0.001
-  termination_margin: 0.02
   diversity_coef: 0.002

@@ -30,5 +30,5 @@ SB3Ext/FourRooms-v0:
   normalize: false
   learning_rate: 0.001
   option_ent_coef: 0
-  usage_ent_coef: 0.3
-  diversity_coef: 0.2
+  usage_ent_coef: 0.6
+  diversity_coef: 0.45

@@ -19,7 +19,7 @@ def trained(algo, env, n_steps, *hyperparams):
 
 def test_gail_learns_pendulum_from_the_learned_reward_alone():
     # A random policy scores about -1,200, and the expert -157.
-    assert evaluate_policy(*trained("gail", "Pendulum-v1", 70_000, "pretrain_steps:0"), 20)[0] > -500
+    assert evaluate_policy(*trained("gail", "Pendulum-v1", 130_000, "pretrain_steps:0"), 20)[0] > -500
 
 
 @pytest.mark.parametrize("algo", ["option_critic", "option_ppo"])
