@@ -27,7 +27,7 @@ SB3Ext/TMaze-v0:
   normalize: false
   ent_coef: 0.01
 
-# Measured. It needs the minigrid package.
+# Measured, and it does not learn at these settings. It needs the minigrid package.
 MiniGrid-DoorKey-5x5-v0:
   <<: *default
   n_timesteps: 102400

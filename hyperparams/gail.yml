@@ -1,4 +1,5 @@
-# Entries marked "Measured" have results in docs/gail.md. All but Pendulum need --hyperparams "demonstrations:'FILE'".
+# Entries marked "Measured" have results in docs/gail.md. The others are untuned.
+# All but Pendulum need --hyperparams "demonstrations:'FILE'".
 
 default: &default
   policy: MlpPolicy
@@ -27,7 +28,6 @@ Acrobot-v1:
   <<: *default
   n_timesteps: 60000
 
-# Measured.
 Hopper-v5:
   <<: *default
   n_timesteps: 60000

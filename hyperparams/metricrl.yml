@@ -1,4 +1,4 @@
-# Entries marked "Measured" have results in docs/metricrl.md.
+# Entries marked "Measured" have results in docs/metricrl.md. The others are untuned.
 
 default: &default
   policy: MlpPolicy
