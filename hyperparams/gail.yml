@@ -28,6 +28,7 @@ Acrobot-v1:
   <<: *default
   n_timesteps: 60000
 
+# Measured, and it fails on most seeds.
 Hopper-v5:
   <<: *default
   n_timesteps: 60000

@@ -1,0 +1,9 @@
+# docs/gail.md says where the files in demos/ come from.
+algos: [gail]
+envs: [Hopper-v5]
+seeds: [0, 1, 2]
+eval_freq: 20000
+eval_episodes: 10
+n_eval_envs: 10
+save_freq: 100000
+hyperparams: {demonstrations: demos/hopper.npz}
