@@ -89,7 +89,8 @@ def test_without_a_compiler_auto_runs_eagerly_and_true_says_why(monkeypatch, tmp
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     script = """
 from sb3_ext.hmbsac import mbsac
-from tests.support import differences, tiny
+from tests.algorithms import tiny
+from tests.support import differences
 mbsac.MIN_UPDATES_TO_COMPILE = 0
 print(differences(tiny("mbsac").learn(20), tiny("mbsac", torch_compile=False).learn(20)))
 tiny("mbsac", torch_compile=True).learn(20)
