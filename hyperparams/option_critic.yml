@@ -24,4 +24,7 @@ SB3Ext/FourRooms-v0:
   gradient_steps: 1
   learning_rate: 0.001
   ent_coef: 0.001
-  diversity_coef: 0.002
+  n_options: 2
+  termination_margin: 0.02
+  balance_rate: 0.002
+  diversity_coef: lin_0.02_0.008_0.5

@@ -64,6 +64,10 @@ class ExtAlgorithm(Safeguards):
     def _setup_lr_schedule(self) -> None:
         self.lr_schedule = FloatSchedule(make_schedule(self.learning_rate, "learning_rate"))
 
+    def _now(self, name: str) -> float:
+        """The present value of a setting that takes a schedule."""
+        return make_schedule(getattr(self, name), name)(self._current_progress_remaining)
+
     def _share_with_policy(self, *names: str) -> None:
         """Pass on arguments of the algorithm that shape its networks."""
         for name in names:

@@ -1,7 +1,23 @@
-"""Maths that several on-policy families share."""
+"""Maths that several families share."""
 
 import torch as th
 from torch import Tensor
+
+
+def of_index(table: Tensor, index: Tensor) -> Tensor:
+    """Each row's own entry of a (batch, choices, ...) table."""
+    return table[th.arange(len(index), device=index.device), index]
+
+
+def at_greedy_action(table: Tensor, q_values: Tensor) -> Tensor:
+    """Double Q-learning (van Hasselt et al. 2016): (batch, actions) ``q_values`` choose, and ``table`` gives the value."""
+    return of_index(table, q_values.argmax(1))
+
+
+def dueling(outputs: Tensor) -> Tensor:
+    """(batch, actions, ...) values, from a row for the state and then one for each action (Wang et al. 2016, equation 9)."""
+    value, advantage = outputs[:, :1], outputs[:, 1:]
+    return value + advantage - advantage.mean(1, keepdim=True)
 
 
 def advantages(

@@ -25,17 +25,24 @@ def close_episodes(buffer: ReplayBuffer) -> None:
 
 
 def read_transitions(
-    buffer: ReplayBuffer, steps: np.ndarray, envs: np.ndarray, env: VecNormalize | None
+    buffer: ReplayBuffer, steps: np.ndarray, envs: np.ndarray, env: VecNormalize | None, n_steps: int = 1, gamma: float = 1.0
 ) -> ReplayBufferSamples:
-    """What ``sample`` gives, for chosen transitions. SB3 would draw the environments at random."""
-    index = steps, envs
-    obs, next_obs = (buffer._normalize_obs(take(seen, index), env) for seen in (buffer.observations, buffer.next_observations))
-    terminations = buffer.dones[index] * (1 - buffer.timeouts[index])
+    """What ``sample`` gives, for chosen transitions. SB3 would draw the environments at random.
+
+    :param n_steps: The rewards summed into each, short of its episode's end and of the newest transition.
+    """
+    rows, columns = (steps[:, None] + np.arange(n_steps)) % buffer.buffer_size, envs[:, None]
+    is_last = (buffer.dones[rows, columns] > 0) | (rows == (buffer.pos - 1) % buffer.buffer_size)
+    is_last[:, -1] = True
+    counts = is_last.argmax(1)[:, None] + 1
+    weights = gamma ** np.arange(n_steps) * (np.arange(n_steps) < counts)
+    first, last = (steps, envs), ((steps + counts[:, 0] - 1) % buffer.buffer_size, envs)
     fields = (
-        obs,
-        buffer.actions[index],
-        next_obs,
-        terminations[:, None],
-        buffer._normalize_reward(buffer.rewards[index][:, None], env),
+        buffer._normalize_obs(take(buffer.observations, first), env),
+        buffer.actions[first],
+        buffer._normalize_obs(take(buffer.next_observations, last), env),
+        (buffer.dones[last] * (1 - buffer.timeouts[last]))[:, None],
+        (buffer._normalize_reward(buffer.rewards[rows, columns], env) * weights).sum(1, np.float32, keepdims=True),
+        (gamma**counts).astype(np.float32),
     )
     return ReplayBufferSamples(*(map_parts(buffer.to_torch, field) for field in fields))

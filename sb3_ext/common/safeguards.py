@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import DictReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
@@ -50,6 +52,8 @@ class Safeguards(BaseAlgorithm):
                     "that. To learn more, warm-start from the saved model with a new learning_rate.",
                     stacklevel=3,
                 )
+        if reset_num_timesteps or self._last_obs is None:
+            self._on_env_reset()
         custom_logger = self._custom_logger
         if not custom_logger and not reset_num_timesteps:
             self.set_logger(self._continued_logger(tb_log_name))
@@ -57,6 +61,9 @@ class Safeguards(BaseAlgorithm):
             return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         finally:
             self._custom_logger = custom_logger
+
+    def _on_env_reset(self) -> None:
+        """Called as ``learn`` is about to reset the environments, for whatever follows their episodes."""
 
     def _continued_logger(self, tb_log_name: str) -> Logger:
         # SB3 would take the newest folder of this name, which may be another run's. A loaded model gets a new one.
@@ -98,8 +105,14 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
         if self.env is None:
             # Loaded to act: ``set_env`` makes the real buffer if it is ever needed.
             self.buffer_size = 1
+            if self.replay_buffer_class is not None and issubclass(self.replay_buffer_class, HerReplayBuffer):
+                # SB3 would refuse to build this one without an environment.
+                self.replay_buffer = DictReplayBuffer(1, self.observation_space, self.action_space, self.device)  # type: ignore[arg-type]
         try:
-            super()._setup_model()
+            with warnings.catch_warnings():
+                if "n_steps" in self.replay_buffer_kwargs:
+                    warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")
+                super()._setup_model()
         finally:
             self.buffer_size = capacity
 
@@ -108,15 +121,20 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
         super().set_env(env, force_reset)
         assert self.replay_buffer is not None
         if had_no_env and self.replay_buffer.size() == 0:
-            self.replay_buffer = type(self.replay_buffer)(
-                self.buffer_size,
-                self.observation_space,
-                self.action_space,
-                device=self.device,
-                n_envs=self.n_envs,
-                optimize_memory_usage=self.optimize_memory_usage,
-                **self.replay_buffer_kwargs,
-            )
+            self._renew_replay_buffer()
+
+    def _renew_replay_buffer(self) -> None:
+        assert self.replay_buffer_class is not None
+        for_her: dict[str, Any] = {"env": self.env} if issubclass(self.replay_buffer_class, HerReplayBuffer) else {}
+        self.replay_buffer = self.replay_buffer_class(
+            self.buffer_size,
+            self.observation_space,
+            self.action_space,
+            device=self.device,
+            n_envs=self.n_envs,
+            optimize_memory_usage=self.optimize_memory_usage,
+            **self.replay_buffer_kwargs | for_her,
+        )
 
     def _setup_learn(
         self,

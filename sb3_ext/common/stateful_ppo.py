@@ -2,23 +2,23 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_ext.common.arguments import require_between
 from sb3_ext.common.on_policy import ExtOnPolicy
-from sb3_ext.common.schedules import ScheduleLike, make_schedule
+from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack
 from sb3_ext.common.stateful_policy import State, StatefulPolicy, reset_state
 
@@ -44,6 +44,12 @@ class Rollout:
 class StatefulPPO(ExtOnPolicy):
     """The arguments are PPO's. A subclass supplies ``train``, and may call ``_optimize`` from it."""
 
+    _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (
+        spaces.Box,
+        spaces.Discrete,
+        spaces.MultiDiscrete,
+        spaces.MultiBinary,
+    )
     policy: StatefulPolicy  # type: ignore[assignment]
 
     def __init__(
@@ -87,7 +93,7 @@ class StatefulPPO(ExtOnPolicy):
             seed=seed,
             device=device,
             _init_setup_model=False,
-            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
+            supported_action_spaces=self._action_spaces,
         )
         self.batch_size = batch_size
         self.n_epochs = n_epochs
@@ -96,24 +102,12 @@ class StatefulPPO(ExtOnPolicy):
             self._setup_model()
 
     def _setup_model(self) -> None:
-        require_between("clip_range", self._clip_range(), 0, math.inf)
+        require_between("clip_range", self._now("clip_range"), 0, math.inf)
         super()._setup_model()
         self._state = self.policy.initial_state(self.n_envs)
 
-    def _clip_range(self) -> float:
-        return make_schedule(self.clip_range, "clip_range")(self._current_progress_remaining)
-
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        if reset_num_timesteps or self._last_obs is None:
-            self._state = self.policy.initial_state(self.n_envs)
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+    def _on_env_reset(self) -> None:
+        self._state = self.policy.initial_state(self.n_envs)
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
@@ -173,6 +167,10 @@ class StatefulPPO(ExtOnPolicy):
 
     @abstractmethod
     def train(self) -> None: ...
+
+    def _whole_sequences(self) -> Iterator[Tensor]:
+        """Minibatches for a recurrent policy: as many environments' whole rollouts as fit in ``batch_size``, or one."""
+        yield from th.randperm(self.n_envs, device=self.device).split(max(self.batch_size // self.n_steps, 1))
 
     def _optimize(self, minibatches: Callable[[], Iterable[Any]], losses: Callable[[Any], dict[str, Tensor]]) -> None:
         """Descend ``losses(minibatch)["loss"]`` for ``n_epochs``, and log the mean of every entry."""

@@ -10,9 +10,12 @@ import numpy as np
 import torch as th
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy.signal import lfilter
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.common.spaces import Batch, concatenate
 from sb3_ext.common.stateful_policy import StatefulPolicy, Step
 
 MAX_EPISODE_STEPS = 1000
@@ -57,3 +60,28 @@ def play_episode(policy: StatefulPolicy, env: VecEnv, decide: Callable[..., Step
         obs, reward, done, _ = env.step(policy.to_env_actions(actions))
         records.append(record | {"reward": th.as_tensor(reward)})
     return {name: th.cat([record[name] for record in records]).cpu() for name in records[0]}
+
+
+def play_stateless(model: BaseAlgorithm) -> tuple[Batch, list[float]]:
+    """The observations, as tensors, and the rewards of one deterministic episode of a model that carries no state."""
+    assert model.env is not None
+    obs: Any = model.env.reset()
+    seen: list[Batch] = []
+    rewards, done = [], False
+    while not done and len(seen) < MAX_EPISODE_STEPS:
+        seen.append(obs)
+        obs, [reward], [done], _ = model.env.step(model.predict(obs, deterministic=True)[0])
+        rewards.append(reward)
+    return obs_as_tensor(concatenate(seen), model.device), rewards
+
+
+def value_figure(episodes: list[tuple[Any, Any]], gamma: float) -> Figure:
+    """:param episodes: Each one's predicted values, and its rewards."""
+    figure, all_axes = panels(len(episodes))
+    for axes, (values, rewards) in zip(all_axes, episodes, strict=True):
+        returns = lfilter([1], [1, -gamma], np.asarray(rewards)[::-1])[::-1]
+        axes.plot(values, label="Predicted value")
+        axes.plot(returns, "k--", label="Discounted return to the episode's end")
+        axes.set(xlabel="Step")
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    return figure

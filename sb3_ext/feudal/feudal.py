@@ -1,7 +1,6 @@
 """FeUdal networks (Vezhnevets et al. 2017), with PPO's clipping at both levels."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import torch as th
@@ -77,7 +76,7 @@ class Feudal(StatefulPPO):
 
     def train(self) -> None:
         targets = self._targets(self._rollout)
-        self._optimize(self._minibatches, lambda envs: self._losses(self._rollout, targets, envs))
+        self._optimize(self._whole_sequences, lambda envs: self._losses(self._rollout, targets, envs))
 
     def _targets(self, rollout: Rollout) -> Targets:
         first, record, next_latents = FeudalState(*rollout.first_state), rollout.record, rollout.following["latent"]
@@ -104,14 +103,11 @@ class Feudal(StatefulPPO):
         worker = estimates[..., 0] + self.intrinsic_coef * estimates[..., 1]
         return Targets(worker, estimates[..., 2], estimates + record["values"], direction, is_known, cosine)
 
-    def _minibatches(self) -> Iterator[Tensor]:
-        yield from th.randperm(self.n_envs, device=self.device).split(max(self.batch_size // self.n_steps, 1))
-
     def _losses(self, rollout: Rollout, targets: Targets, envs: Tensor) -> dict[str, Tensor]:
         def flat(sequence: Tensor) -> Tensor:
             return sequence[:, envs].flatten(0, 1)
 
-        record, batch, clip_range = rollout.record, Targets(*map(flat, targets)), self._clip_range()
+        record, batch, clip_range = rollout.record, Targets(*map(flat, targets)), self._now("clip_range")
         state = tuple(part[envs] for part in rollout.first_state)
         now = self.policy.replay(
             map_parts(flat, rollout.observations), state, record["age"][:, envs], record["goal_sum"][:, envs]

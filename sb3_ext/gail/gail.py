@@ -97,7 +97,9 @@ class GAIL(ExtOnPolicy, PPO):
         action_space = None if self.state_only else self.action_space
         self.discriminator = Discriminator(self._raw_observation_space, action_space, **self.discriminator_kwargs)
         self.discriminator.to(self.device)
-        self.discriminator_optimizer = th.optim.Adam(self.discriminator.parameters(), self._discriminator_rate(), fused=True)
+        self.discriminator_optimizer = th.optim.Adam(
+            self.discriminator.parameters(), self._now("discriminator_learning_rate"), fused=True
+        )
 
     def _check_settings(self) -> None:
         refuse_unknown([self.reward_form], losses.REWARD_FORMS, "reward_form")
@@ -110,9 +112,6 @@ class GAIL(ExtOnPolicy, PPO):
         require_between("gradient_penalty", self.gradient_penalty, 0, math.inf)
         if self.absorbing_states and self.gamma == 1:
             raise ValueError("absorbing_states needs gamma below 1, since the absorbing state is rewarded for ever.")
-
-    def _discriminator_rate(self) -> float:
-        return make_schedule(self.discriminator_learning_rate, "discriminator_learning_rate")(self._current_progress_remaining)
 
     def _expert_data(self) -> Demonstrations:
         if self._expert is None or self._expert[1] is not self.demonstrations:
@@ -141,9 +140,10 @@ class GAIL(ExtOnPolicy, PPO):
         if not self._is_pretrained and self.pretrain_steps > 0 and expert.actions is not None:
             clone_behaviour(self.policy, expert, ObservationPipeline(self.env), self.pretrain_steps)
         self._is_pretrained = True
-        if reset_num_timesteps or self._last_obs is None:
-            self._learned_returns = EpisodeReturns(self.n_envs, self._stats_window_size)
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+
+    def _on_env_reset(self) -> None:
+        self._learned_returns = EpisodeReturns(self.n_envs, self._stats_window_size)
 
     def _rollout_observer(self) -> BaseCallback:
         self._rollout = RawRollout()
@@ -159,7 +159,7 @@ class GAIL(ExtOnPolicy, PPO):
         network, size = self.discriminator, self.discriminator_batch_size
         if not network.is_scaled:
             network.fit_scale(*sides)
-        update_learning_rate(self.discriminator_optimizer, self._discriminator_rate())
+        update_learning_rate(self.discriminator_optimizer, self._now("discriminator_learning_rate"))
         statistics = []
         for _ in range(self.discriminator_steps):
             expert, agent = (network.inputs(*side.sample(size)) for side in sides)

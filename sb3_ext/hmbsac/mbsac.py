@@ -16,7 +16,7 @@ from torch import Tensor
 from sb3_ext.common.arguments import FunctionLike, resolve_function
 from sb3_ext.common.base import ExtAlgorithm
 from sb3_ext.common.safeguards import OffPolicySafeguards
-from sb3_ext.common.schedules import ScheduleLike, make_schedule
+from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.hmbsac.adam import adam_state
 from sb3_ext.hmbsac.compiler import MIN_UPDATES_TO_COMPILE, UpdateRunner
 from sb3_ext.hmbsac.imagination import Imagination
@@ -185,10 +185,6 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         self.termination_optimizer = th.optim.Adam(self.world_model.termination.parameters(), 3e-3, fused=True)
         self._imagined: Transitions | None = None
         self._runner: UpdateRunner | None = None
-
-    def _now(self, name: str) -> float:
-        """The present value of a setting that takes a schedule."""
-        return make_schedule(getattr(self, name), name)(self._current_progress_remaining)
 
     def _store_transition(self, *args: Any, **kwargs: Any) -> None:
         super()._store_transition(*args, **kwargs)

@@ -18,7 +18,7 @@ from sb3_ext.common.episode_returns import EpisodeReturns
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.losses import standardized
 from sb3_ext.common.on_policy import ExtOnPolicy
-from sb3_ext.common.schedules import ScheduleLike, make_schedule
+from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.metricrl import losses, rules
 from sb3_ext.metricrl.centres import CentreSearch
 from sb3_ext.metricrl.losses import Anchor, Mixture
@@ -134,9 +134,10 @@ class MetricRL(ExtOnPolicy):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         check_normalization(self)
-        if reset_num_timesteps or self._last_obs is None:
-            self._discounted_returns = EpisodeReturns(self.n_envs, self._stats_window_size, self.gamma)
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+
+    def _on_env_reset(self) -> None:
+        self._discounted_returns = EpisodeReturns(self.n_envs, self._stats_window_size, self.gamma)
 
     def _rollout_observer(self) -> BaseCallback:
         self._rollout = RawStates()
@@ -220,7 +221,7 @@ class MetricRL(ExtOnPolicy):
         """Ascend the surrogate through the projections, and then project once on all the data."""
         policy, optimizer = self.policy, self.policy.expert_optimizer
         for group, name in zip(optimizer.param_groups, RATES, strict=True):
-            group["lr"] = make_schedule(getattr(self, name), name)(self._current_progress_remaining)
+            group["lr"] = self._now(name)
         phi, old = policy.closeness(samples.states), Mixture(*(parameter.detach().clone() for parameter in policy.mixture))
         new = policy.mixture._replace(weights=old.weights) if hold_weights else policy.mixture
         old_log_prob, start = losses.log_density(samples.actions, *anchor), losses.mixture_mean(phi, old.weights, old.actions)

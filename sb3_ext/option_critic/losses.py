@@ -6,12 +6,9 @@ import torch as th
 from torch import Tensor
 from torch.nn import functional as F
 
+from sb3_ext.common.losses import of_index
+
 NO_OPTION = -1
-
-
-def of_option(table: Tensor, option: Tensor) -> Tensor:
-    """Each row's entry of a (batch, options, ...) table. For ``NO_OPTION`` it is arbitrary."""
-    return table[th.arange(len(option), device=option.device), option]
 
 
 def arrival_value(stop_prob: Tensor, q_values: Tensor, option: Tensor) -> Tensor:
@@ -20,7 +17,7 @@ def arrival_value(stop_prob: Tensor, q_values: Tensor, option: Tensor) -> Tensor
     :param stop_prob: (batch,), for that option, at that state.
     :param q_values: (batch, options), at that state.
     """
-    return th.lerp(of_option(q_values, option), q_values.amax(1), stop_prob)
+    return th.lerp(of_index(q_values, option), q_values.amax(1), stop_prob)
 
 
 def termination_loss(stop_prob: Tensor, q_values: Tensor, option: Tensor, margin: float) -> Tensor:
@@ -28,7 +25,7 @@ def termination_loss(stop_prob: Tensor, q_values: Tensor, option: Tensor, margin
 
     The arguments are as in ``arrival_value``.
     """
-    return stop_prob * (of_option(q_values, option) - q_values.amax(1) + margin).detach()
+    return stop_prob * (of_index(q_values, option) - q_values.amax(1) + margin).detach()
 
 
 def high_log_probs(stop_logits: Tensor, choice_logits: Tensor, previous: Tensor) -> Tensor:
@@ -36,7 +33,7 @@ def high_log_probs(stop_logits: Tensor, choice_logits: Tensor, previous: Tensor)
 
     Both logits are (batch, options), and ``previous`` is (batch,).
     """
-    log_choice, stop = choice_logits.log_softmax(1), of_option(stop_logits, previous)[:, None]
+    log_choice, stop = choice_logits.log_softmax(1), of_index(stop_logits, previous)[:, None]
     after_stop = F.logsigmoid(stop) + log_choice
     is_previous = th.arange(log_choice.shape[1], device=previous.device) == previous[:, None]
     running = th.where(is_previous, th.logaddexp(F.logsigmoid(-stop), after_stop), after_stop)
@@ -55,17 +52,22 @@ def high_value(log_probs: Tensor, q_values: Tensor, previous: Tensor, deliberati
 
 
 def diversity(log_probs: Tensor, option: Tensor) -> Tensor:
-    """How much an action tells of the option that took it: 0 if all options act alike, and at most log(options).
+    """Per sample: how much an action tells of the option that took it: 0 if all options act alike, and at most log(options).
 
     :param log_probs: (batch, options): of the action taken, under each option.
     """
-    return of_option(log_probs.log_softmax(1), option).mean() + math.log(log_probs.shape[1])
+    return of_index(log_probs.log_softmax(1), option) + math.log(log_probs.shape[1])
 
 
 def usage_entropy(log_probs: Tensor) -> Tensor:
     """The entropy of the mean of (batch, options) choices. Each state may favour one option, as long as not all the same."""
     log_shares = log_probs.logsumexp(0) - math.log(len(log_probs))
     return -(log_shares.exp() * log_shares).sum()
+
+
+def usage_shortfall(option: Tensor, n_options: int) -> Tensor:
+    """(options,): an equal share of these steps, less the share that each option ran."""
+    return 1 / n_options - th.bincount(option, minlength=n_options) / len(option)
 
 
 def median_stop(stop_logit: Tensor, hazard: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,16 +7,16 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import LinearSchedule, obs_as_tensor, polyak_update
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import LinearSchedule, obs_as_tensor
 from torch import Tensor
 from torch.nn import functional as F
 
 from sb3_ext.common.arguments import require_between, require_integers
 from sb3_ext.common.base import ExtAlgorithm
+from sb3_ext.common.losses import of_index
 from sb3_ext.common.replay import read_transitions
 from sb3_ext.common.safeguards import OffPolicySafeguards
 from sb3_ext.common.schedules import ScheduleLike
@@ -35,7 +35,8 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
 
     :param termination_margin: ξ: an option is taught to stop only where it is this much worse than the best.
     :param ent_coef: The weight of the entropy of the options' policies.
-    :param diversity_coef: The weight of a bonus for acting unlike the other options.
+    :param diversity_coef: The weight of a bonus for acting unlike the other options, or its schedule.
+    :param balance_rate: How fast an option that runs less than its share gains a bonus in the choice of options.
     :param gradient_steps: Updates of the values after each rollout. The options get one.
     """
 
@@ -56,7 +57,8 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
         n_options: int = 4,
         termination_margin: float = 0.01,
         ent_coef: float = 0.01,
-        diversity_coef: float = 0.0,
+        diversity_coef: ScheduleLike = 0.0,
+        balance_rate: float = 0.0,
         learning_rate: ScheduleLike = 1e-3,
         buffer_size: int = 10_000,
         learning_starts: int = 500,
@@ -103,6 +105,7 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
         self.termination_margin = termination_margin
         self.ent_coef = ent_coef
         self.diversity_coef = diversity_coef
+        self.balance_rate = balance_rate
         self.target_update_interval = target_update_interval
         self.exploration_fraction = exploration_fraction
         self.exploration_initial_eps = exploration_initial_eps
@@ -115,10 +118,12 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
     def _setup_model(self) -> None:
         refuse_shifted(self, self.observation_space, self.action_space)
         require_integers(self, 1, "n_options", "batch_size", "buffer_size", "target_update_interval")
-        require_between("termination_margin", self.termination_margin, 0, math.inf)
+        for name in ("termination_margin", "balance_rate"):
+            require_between(name, getattr(self, name), 0, math.inf)
         require_between("exploration_fraction", self.exploration_fraction, 1e-9, 1)
         for name in ("gamma", "tau", "exploration_initial_eps", "exploration_final_eps"):
             require_between(name, getattr(self, name), 0, 1)
+        require_between("diversity_coef", self._now("diversity_coef"), 0, math.inf)
         self._share_with_policy("n_options")
         is_dict = isinstance(self.observation_space, spaces.Dict)
         self.replay_buffer_class = DictOptionReplayBuffer if is_dict else OptionReplayBuffer
@@ -127,17 +132,8 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
         self._state = self.policy.initial_state(self.n_envs)
         self._usage = OptionUsage(self.n_options)
 
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        if reset_num_timesteps or self._last_obs is None:
-            self._state = self.policy.initial_state(self.n_envs)
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+    def _on_env_reset(self) -> None:
+        self._state = self.policy.initial_state(self.n_envs)
 
     @property
     def exploration_rate(self) -> float:
@@ -169,8 +165,10 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
     def train(self, gradient_steps: int, batch_size: int) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
+        fresh = self._fresh_transitions()
+        self.policy.choice_bias += self.balance_rate * losses.usage_shortfall(fresh.actions[:, 1], self.n_options)
         for step in range(gradient_steps):
-            figures = self._option_losses(self._fresh_transitions()) if step == 0 else {}
+            figures = self._option_losses(fresh) if step == 0 else {}
             figures["value_loss"] = self._value_loss(self.replay_buffer.sample(batch_size, self._vec_normalize_env))
             self.policy.optimizer.zero_grad()
             th.stack(list(figures.values())).sum().backward()
@@ -180,7 +178,8 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
                 self.logger.record_mean(f"train/{name}", value.item())
         self._n_updates += gradient_steps
         if self._steps_since_target >= self.target_update_interval:
-            self._update_target()
+            self.policy.update_target(self.tau)
+            self._steps_since_target = 0
 
     def _fresh_transitions(self) -> Any:
         buffer = self.replay_buffer
@@ -195,32 +194,27 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
     def _value_loss(self, batch: Any) -> Tensor:
         policy, option = self.policy, batch.actions[:, 1]
         with th.no_grad():
-            stop_prob = losses.of_option(policy.stop_logits(policy.features(batch.next_observations)), option).sigmoid()
-        q_value = losses.of_option(policy.q_net(policy.features(batch.observations)), option)
+            stop_prob = of_index(policy.stop_logits(policy.features(batch.next_observations)), option).sigmoid()
+        q_value = of_index(policy.q_net(policy.features(batch.observations)), option)
         return F.mse_loss(q_value, self._targets(batch, stop_prob))
 
     def _option_losses(self, batch: Any) -> dict[str, Tensor]:
         policy, (action, option) = self.policy, batch.actions.unbind(1)
         features, next_features = policy.features(batch.observations), policy.features(batch.next_observations)
-        stop_prob = losses.of_option(policy.stop_logits(next_features), option).sigmoid()
+        stop_prob = of_index(policy.stop_logits(next_features), option).sigmoid()
         with th.no_grad():
-            advantage = self._targets(batch, stop_prob) - losses.of_option(policy.q_net(features), option)
-            next_q_values = policy.q_net(next_features)
+            advantage = self._targets(batch, stop_prob) - of_index(policy.q_net(features), option)
+            preferences = policy.preferences(next_features)
         log_probs, entropies = policy.evaluate_options(features, action)
-        stopping = losses.termination_loss(stop_prob, next_q_values, option, self.termination_margin)
+        log_prob = of_index(log_probs, option)
+        stopping = losses.termination_loss(stop_prob, preferences, option, self.termination_margin)
         return {
-            "policy_gradient_loss": -(losses.of_option(log_probs, option) * advantage).mean(),
-            "entropy_loss": -self.ent_coef * losses.of_option(entropies, option).mean(),
-            "diversity_loss": -self.diversity_coef * losses.diversity(log_probs, option),
+            "policy_gradient_loss": -(log_prob * advantage).mean(),
+            "entropy_loss": -self.ent_coef * of_index(entropies, option).mean(),
+            # Paid like a reward: over one step on fresh actions, its own gradient averages to 0.
+            "diversity_loss": -self._now("diversity_coef") * (log_prob * losses.diversity(log_probs.detach(), option)).mean(),
             "termination_loss": (stopping * (1 - batch.dones[:, 0])).mean(),
         }
-
-    def _update_target(self) -> None:
-        online, target = th.nn.ModuleList([self.policy.features_extractor, self.policy.q_net]), self.policy.target
-        polyak_update(online.parameters(), target.parameters(), self.tau)
-        for statistic, copy in zip(online.buffers(), target.buffers(), strict=True):
-            copy.copy_(statistic)
-        self._steps_since_target = 0
 
     def dump_logs(self) -> None:
         # Several episodes may end on one step, and each asks for a dump.

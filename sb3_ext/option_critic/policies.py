@@ -8,9 +8,11 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution, kl_divergence
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.common.utils import polyak_update
 from torch import Tensor, nn
 
 from sb3_ext.common.arguments import require_integers
+from sb3_ext.common.losses import of_index
 from sb3_ext.common.stateful_policy import State, StatefulPolicy, Step
 from sb3_ext.option_critic import losses
 
@@ -48,7 +50,7 @@ class OptionPolicy(StatefulPolicy):
         return th.zeros(n_envs, dtype=th.long, device=self.device), th.zeros(n_envs, device=self.device)
 
     def option_distribution(self, features: Tensor, option: Tensor) -> Distribution:
-        parameters = losses.of_option(self.actor(features).unflatten(1, (self.n_options, -1)), option)
+        parameters = of_index(self.actor(features).unflatten(1, (self.n_options, -1)), option)
         return self.distribution(parameters, None if self.log_std is None else self.log_std[option])
 
     def evaluate_options(self, features: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,7 +68,7 @@ class OptionPolicy(StatefulPolicy):
         self, stop_logits: Tensor, choice: Tensor, state: State, deterministic: bool
     ) -> tuple[State, dict[str, Tensor]]:
         previous, hazard = state[0] - 1, state[1]
-        stop_logit = losses.of_option(stop_logits, previous)
+        stop_logit = of_index(stop_logits, previous)
         if deterministic:
             stops, hazard = losses.median_stop(stop_logit, hazard)
         else:
@@ -86,11 +88,27 @@ class OptionPolicy(StatefulPolicy):
 
 
 class OptionCriticPolicy(OptionPolicy):
-    """Chooses the option of highest value. It also holds the target network."""
+    """Chooses the option of highest value plus ``choice_bias``. It also holds the target network."""
+
+    choice_bias: Tensor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.target = copy.deepcopy(nn.ModuleList([self.features_extractor, self.q_net])).requires_grad_(False).eval()
+        self.register_buffer("choice_bias", th.zeros(self.n_options))
+        self.target = copy.deepcopy(self._critic()).requires_grad_(False).eval()
+
+    def _critic(self) -> nn.ModuleList:
+        return nn.ModuleList([self.features_extractor, self.q_net])
+
+    def update_target(self, tau: float) -> None:
+        critic = self._critic()
+        polyak_update(critic.parameters(), self.target.parameters(), tau)
+        for statistic, kept in zip(critic.buffers(), self.target.buffers(), strict=True):
+            kept.copy_(statistic)
+
+    def preferences(self, features: Tensor) -> Tensor:
+        """(batch, options): what choices and terminations go by."""
+        return self.q_net(features) + self.choice_bias
 
     def set_training_mode(self, mode: bool) -> None:
         super().set_training_mode(mode)
@@ -102,7 +120,7 @@ class OptionCriticPolicy(OptionPolicy):
 
     def step(self, obs: PyTorchObs, state: State, deterministic: bool = False, epsilon: float = 0.0) -> Step:
         features = self.features(obs)
-        choice = self.q_net(features).argmax(1)
+        choice = self.preferences(features).argmax(1)
         if epsilon > 0:
             choice = th.where(
                 th.rand(len(choice), device=self.device) < epsilon, th.randint_like(choice, self.n_options), choice
@@ -125,7 +143,7 @@ class OptionPPOPolicy(OptionPolicy):
         actions = distribution.get_actions(deterministic)
         record |= {
             "log_prob": distribution.log_prob(actions),
-            "value": losses.of_option(q_values, record["option"]),
+            "value": of_index(q_values, record["option"]),
             "q_values": q_values,
             "stop_logits": stop_logits,
             "choice_logits": choice_logits,

@@ -48,10 +48,14 @@ def test_a_deterministic_option_lasts_its_median_duration(stop_prob):
 
 def test_diversity():
     assert losses.diversity(th.tensor([[0.9, 0.1]]).log(), th.tensor([0])).item() == pytest.approx(math.log(0.9 / 0.5))
-    assert losses.diversity(th.randn(5, 1).expand(5, 3), th.randint(3, (5,))).item() == pytest.approx(0, abs=1e-6)
+    assert losses.diversity(th.randn(5, 1).expand(5, 3), th.randint(3, (5,))).tolist() == pytest.approx([0] * 5, abs=1e-6)
 
 
 @pytest.mark.parametrize(("favourites", "entropy"), [([0, 1], math.log(2)), ([1, 1], 0)])
 def test_usage_entropy_lets_each_state_be_sure(favourites, entropy):
     log_probs = (50 * th.eye(2)[favourites]).log_softmax(1)
     assert losses.usage_entropy(log_probs).item() == pytest.approx(entropy, abs=1e-6)
+
+
+def test_usage_shortfall():
+    assert losses.usage_shortfall(th.tensor([0, 0, 0, 2]), 4).tolist() == [-0.5, 0.25, 0, 0.25]

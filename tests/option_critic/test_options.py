@@ -129,3 +129,13 @@ def test_divergence():
     policy = tiny("option_ppo").policy
     fix_output(policy.actor, [0, 2])
     assert policy.divergence(th.zeros(4, 3)) == pytest.approx(2**2 / 2)
+
+
+@pytest.mark.parametrize(("balance_rate", "low", "high"), [(0, 0.9, 1), (0.1, 0.3, 0.7)])
+def test_balancing_gives_a_less_valued_option_its_share(balance_rate, low, high):
+    greedy = dict(exploration_initial_eps=0, exploration_final_eps=0)
+    model = tiny("option_critic", balance_rate=balance_rate, learning_rate=0, **greedy)
+    model.policy.q_net[-1].weight.data.zero_()
+    model.policy.q_net[-1].bias.data = th.tensor([1.0, 0])
+    options = model.learn(400).replay_buffer.actions[100:400, 0, 1]
+    assert low <= (options == 0).mean() <= high
