@@ -7,9 +7,11 @@ from pathlib import Path
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("logs", type=Path, nargs="+", help="folders of Zoo runs or sweeps, or results files")
     parser.add_argument("--statistic", choices=("mean", "iqm", "median"), default="mean", help="over seeds (default: mean)")
-    parser.add_argument("--metric", choices=("return", "length"), default="return", help="of an episode (default: return)")
     parser.add_argument(
-        "--threshold", type=float, help="also give each seed's steps up to this return, or down to this length"
+        "--metric", choices=("return", "length", "success"), default="return", help="of an episode (default: return)"
+    )
+    parser.add_argument(
+        "--threshold", type=float, help="also give each seed's steps up to this return or success, or down to this length"
     )
     parser.add_argument("--after", type=int, default=0, metavar="STEP", help="count the steps to the threshold from here")
     parser.add_argument("--figure", type=Path, help="where the learning curves go (default: curves.png in the first folder)")

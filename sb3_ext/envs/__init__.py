@@ -6,3 +6,6 @@ gymnasium.register("SB3Ext/Point-v0", "sb3_ext.envs.point:PointEnv", max_episode
 gymnasium.register("SB3Ext/SparsePendulum-v0", "sb3_ext.envs.sparse_pendulum:SparsePendulumEnv", max_episode_steps=400)
 gymnasium.register("SB3Ext/FourRooms-v0", "sb3_ext.envs.four_rooms:FourRoomsEnv", max_episode_steps=1000)
 gymnasium.register("SB3Ext/TMaze-v0", "sb3_ext.envs.t_maze:TMazeEnv")
+gymnasium.register("SB3Ext/ArmReach-v0", "sb3_ext.envs.arm_reach:ArmReachEnv", max_episode_steps=50)
+gymnasium.register("SB3Ext/MultiArmReach-v0", "sb3_ext.envs.multi_arm:MultiArmReachEnv", max_episode_steps=50)
+gymnasium.register("SB3Ext/UnderwaterNav-v0", "sb3_ext.envs.underwater:UnderwaterNavEnv", max_episode_steps=500)

@@ -6,6 +6,8 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_ext.checkpoint.callback_state import walk
 
+__all__ = ["ChangeEnvCallback"]
+
 
 class ChangeEnvCallback(BaseCallback):
     """Changes the task in mid-run: calls a method of the training and evaluation environments, once, after ``step``."""

@@ -18,7 +18,7 @@ RESULTS_FORMAT = 1
 
 @dataclass(frozen=True)
 class Result:
-    """One run: each evaluation's mean return and length. ``seed`` and ``seconds`` are unknown for a plain Zoo run."""
+    """One run: each evaluation's mean return, length and success. ``seed`` and ``seconds`` are unknown for a plain Zoo run."""
 
     env: str
     algo: str
@@ -28,16 +28,18 @@ class Result:
     timesteps: list[int]
     returns: list[float]
     lengths: list[float] | None = None
+    successes: list[float] | None = None
 
     @property
     def label(self) -> str:
         return f"{self.algo} {self.variant}".strip()
 
     def curve(self, metric: str) -> list[float]:
-        """The evaluations' "return" or "length"."""
-        if metric == "length" and self.lengths is None:
-            raise ValueError(f"The episode lengths of {self.label} on {self.env} were not stored.")
-        return self.lengths if metric == "length" and self.lengths else self.returns
+        """The evaluations' "return", "length" or "success"."""
+        curve = {"return": self.returns, "length": self.lengths, "success": self.successes}[metric]
+        if curve is None:
+            raise ValueError(f"The {metric} of episodes was not stored for {self.label} on {self.env}.")
+        return curve
 
 
 def read_results(path: Path) -> list[Result]:
@@ -68,11 +70,14 @@ def _read_run(folder: Path) -> Result | None:
     try:
         with np.load(folder / "evaluations.npz") as evaluations:
             timesteps, returns = evaluations["timesteps"].tolist(), evaluations["results"].mean(1).round(3).tolist()
-            lengths = evaluations["ep_lengths"].mean(1).round(1).tolist() if "ep_lengths" in evaluations else None
+            others = [
+                evaluations[name].mean(1).round(digits).tolist() if name in evaluations else None
+                for name, digits in (("ep_lengths", 1), ("successes", 3))
+            ]
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{folder / 'evaluations.npz'} is damaged: {error}") from error
     variant = json.loads(job.read_bytes())["variant"] if job.is_file() else ""
-    return Result(summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns, lengths)
+    return Result(summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns, *others)
 
 
 def write_results(results: list[Result], path: Path) -> None:

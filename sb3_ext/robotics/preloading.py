@@ -1,0 +1,82 @@
+"""Puts demonstrations into an off-policy algorithm's replay buffer."""
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_ext.common.pipeline import ObservationPipeline
+from sb3_ext.common.replay import close_episodes
+from sb3_ext.common.spaces import Batch, map_parts, parts, take
+from sb3_ext.demonstrations import Demonstrations, load_demonstrations
+from sb3_ext.demonstrations.loading import DemonstrationsLike, describe
+
+
+def _sequence(data: Demonstrations) -> tuple[Batch, np.ndarray, np.ndarray]:
+    """The observations with each episode's final one in place, their ages, and each step's row among them."""
+    ends, ages = data.ends, data.ages
+    # A stand-in is never learned from: it follows a termination, or its step is left out.
+    finals = take(data.observations, ends - 1) if data.final_observations is None else data.final_observations
+    observations = map_parts(lambda steps, last: np.insert(steps, ends, last, 0), data.observations, finals)
+    return observations, np.insert(ages, ends, ages[ends - 1] + 1), np.arange(len(data)) + np.cumsum(ages == 0) - 1
+
+
+def _rewards(data: Demonstrations, following: Batch, env: VecEnv, name: str) -> np.ndarray:
+    if data.rewards is not None:
+        return data.rewards
+    if "achieved_goal" not in parts(following) or not env.has_attr("compute_reward"):
+        raise ValueError(f"{name}: it has no rewards, and the environment has no compute_reward to supply them.")
+    goals = following["achieved_goal"], data.observations["desired_goal"]
+    return env.env_method("compute_reward", *goals, [{}] * len(data), indices=0)[0]
+
+
+def preload_demonstrations(model: BaseAlgorithm, demonstrations: DemonstrationsLike) -> int:
+    """Add demonstrations, in any format that GAIL reads, to the model's replay buffer, and return how many steps that was.
+
+    With several environments, the steps are shared out among them, and the first few are repeated to fill the last row.
+    """
+    if not isinstance(model, OffPolicyAlgorithm) or model.env is None or model.replay_buffer is None:
+        raise ValueError(f"Preloading needs an off-policy model with an environment, got {type(model).__name__}.")
+    buffer, name = model.replay_buffer, describe(demonstrations)
+    data = load_demonstrations(demonstrations, model.env)
+    if data.actions is None or buffer.action_space != model.action_space:
+        raise ValueError(f"{name}: it lacks the actions that {type(model).__name__} stores, from {buffer.action_space}.")
+    is_kept = ~data.truncations | (data.final_observations is not None)
+    kept = np.flatnonzero(is_kept)
+    n_rows = -(-len(kept) // buffer.n_envs)
+    if not 0 < n_rows < buffer.buffer_size:
+        raise ValueError(
+            f"{name}: it has {len(kept)} usable steps, which must be from 1 to below buffer_size={model.buffer_size}."
+        )
+
+    observations, ages, rows = _sequence(data)
+    rewards = _rewards(data, take(observations, rows + 1), model.env, name)
+    actions = model.policy.scale_action(data.actions) if isinstance(model.action_space, spaces.Box) else data.actions
+    dones = data.terminations | data.truncations | ~np.append(is_kept[1:] | (data.ages[1:] == 0), True)
+    pipeline = ObservationPipeline(model.env)
+    pipeline.layers = [layer for layer in pipeline.layers if not isinstance(layer, VecNormalize)]
+    close_episodes(buffer)
+    for index, steps in enumerate(np.resize(kept, (buffer.n_envs, n_rows)).T):
+        ended = dones[steps] | (index == n_rows - 1)
+        infos = [{"TimeLimit.truncated": cut} for cut in ended & ~data.terminations[steps]]
+        obs, next_obs = (pipeline.to_policy(observations, ages, rows[steps] + later) for later in (0, 1))
+        buffer.add(obs, next_obs, actions[steps], rewards[steps], ended, infos)
+    return len(kept)
+
+
+class PreloadCallback(BaseCallback):
+    """Calls ``preload_demonstrations`` when training starts on an empty buffer, and so not when a run is resumed."""
+
+    def __init__(self, demonstrations: DemonstrationsLike) -> None:
+        super().__init__()
+        self.demonstrations = demonstrations
+
+    def _init_callback(self) -> None:
+        buffer = getattr(self.model, "replay_buffer", None)
+        if buffer is None or buffer.size() == 0:
+            self.logger.info(f"Preloaded {preload_demonstrations(self.model, self.demonstrations)} steps of demonstrations")
+
+    def _on_step(self) -> bool:
+        return True
