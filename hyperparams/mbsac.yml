@@ -103,11 +103,16 @@ Reacher-v5: &mujoco
 HalfCheetah-v5:
   <<: *mujoco
   n_timesteps: 33000
+  # At 0.95 it often flips over. At 0.99, and after a shorter warm-up, it tends to settle on a slow gait.
+  gamma: 0.98
+  learning_starts: 3000
   target_entropy: -3
-  learning_rate: piecewise_0.6:0.001_1:0.0002
+  learning_rate: piecewise_0.5:0.001_1:0.0001
+  batch_size: 256
+  gradient_steps: 70
   model_batch_size: 256
   model_gradient_steps: 200
-  n_rollouts: 2500
+  n_rollouts: 5000
 
 Hopper-v5:
   <<: *mujoco

@@ -11,9 +11,25 @@ if TYPE_CHECKING:
     from sb3_ext.hmbsac import HMBSAC, MBSAC
     from sb3_ext.metricrl import MetricRL
     from sb3_ext.option_critic import OptionCritic, OptionPPO
+    from sb3_ext.pnn import ProgressiveDQN
+    from sb3_ext.rainbow import Rainbow
+    from sb3_ext.residual_sac import ResidualSAC
+    from sb3_ext.unreal import UNREAL
 
 __version__ = "0.1.0"
-__all__ = ["GAIL", "HMBSAC", "MBSAC", "Feudal", "MetricRL", "OptionCritic", "OptionPPO"]
+__all__ = [
+    "GAIL",
+    "HMBSAC",
+    "MBSAC",
+    "UNREAL",
+    "Feudal",
+    "MetricRL",
+    "OptionCritic",
+    "OptionPPO",
+    "ProgressiveDQN",
+    "Rainbow",
+    "ResidualSAC",
+]
 
 
 def __getattr__(name: str) -> Any:

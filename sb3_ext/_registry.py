@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+_PACKAGE = Path(__file__).parent
+# Inside the package when installed from a wheel, beside it in a checkout.
+HYPERPARAMS_FOLDER = (_PACKAGE if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parent) / "hyperparams"
+
 
 @dataclass(frozen=True)
 class Algorithm:
@@ -23,10 +27,7 @@ class Algorithm:
 
     @property
     def hyperparams(self) -> Path:
-        # Inside the package when installed from a wheel, beside it in a checkout.
-        package = Path(__file__).parent
-        root = package if (package / "hyperparams").is_dir() else package.parent
-        return root / "hyperparams" / f"{self.name}.yml"
+        return HYPERPARAMS_FOLDER / f"{self.name}.yml"
 
 
 ALGORITHMS = {
@@ -39,5 +40,9 @@ ALGORITHMS = {
         Algorithm("option_ppo", "OptionPPO", "option_critic"),
         Algorithm("feudal", "Feudal", "feudal"),
         Algorithm("metricrl", "MetricRL", "metricrl"),
+        Algorithm("rainbow", "Rainbow", "rainbow"),
+        Algorithm("pnn", "ProgressiveDQN", "pnn"),
+        Algorithm("unreal", "UNREAL", "unreal"),
+        Algorithm("residual_sac", "ResidualSAC", "residual_sac"),
     )
 }

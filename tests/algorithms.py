@@ -66,6 +66,18 @@ _MODEL_BASED = Contract(
     value=_sac_value,
 )
 _ON_POLICY = dict(policy_kwargs=dict(net_arch=[8]), n_steps=10, batch_size=10, n_epochs=2)
+_DQN = dict(
+    policy_kwargs=dict(net_arch=[8]),
+    buffer_size=1000,
+    learning_starts=12,
+    batch_size=16,
+    train_freq=2,
+    target_update_interval=6,
+)
+_Q_LEARNING = dict(
+    actions=("discrete",), value=lambda model, obs: model.q_net(th.as_tensor(obs)).mean().item(), env="CartPole-v1"
+)
+IDLE = {"tests.support.constant": {"action": [0.0]}}
 CONTRACTS = {
     "hmbsac": _MODEL_BASED,
     "mbsac": _MODEL_BASED,
@@ -75,15 +87,7 @@ CONTRACTS = {
         quick_values=dict(learning_rate=0.05, absorbing_states=False),
     ),
     "option_critic": Contract(
-        tiny=dict(
-            policy_kwargs=dict(net_arch=[8]),
-            n_options=2,
-            buffer_size=1000,
-            learning_starts=12,
-            batch_size=16,
-            train_freq=2,
-            target_update_interval=6,
-        ),
+        tiny=_DQN | dict(n_options=2),
         doc_page="options.md",
         quick_values=dict(learning_rate=0.02),
         actions=("discrete",),
@@ -108,6 +112,35 @@ CONTRACTS = {
         observations=("box", "matrix"),
         actions=("box", "asymmetric"),
     ),
+    "rainbow": Contract(
+        tiny=_DQN | dict(n_atoms=9, v_min=0, v_max=4),
+        doc_page="rainbow.md",
+        quick_values=dict(learning_rate=0.02),
+        **_Q_LEARNING,
+    ),
+    "pnn": Contract(tiny=_DQN, doc_page="pnn.md", quick_values=dict(learning_rate=0.02), **_Q_LEARNING),
+    "unreal": Contract(
+        tiny=_ON_POLICY | dict(sequence_length=4, buffer_size=30, policy_kwargs=dict(net_arch=[8], lstm_hidden_size=5)),
+        doc_page="unreal.md",
+        quick_values=dict(learning_rate=0.03),
+        actions=("discrete",),
+        value=_first_value,
+        env="CartPole-v1",
+    ),
+    "residual_sac": Contract(
+        tiny=dict(
+            policy_kwargs=dict(net_arch=[8]),
+            buffer_size=1000,
+            learning_starts=12,
+            batch_size=16,
+            train_freq=2,
+            base_policy=IDLE,
+        ),
+        doc_page="residual-sac.md",
+        quick_values=dict(learning_rate=0.02, ent_coef=0.0, tau=0.2),
+        actions=("box", "asymmetric"),
+        value=lambda model, obs: model.critic(obs := th.as_tensor(obs), model.actor(obs, True))[0].mean().item(),
+    ),
 }
 OFF_POLICY = [name for name, row in ALGORITHMS.items() if issubclass(row.cls, OffPolicyAlgorithm)]
 
@@ -123,6 +156,8 @@ def random_demonstrations(env, n_steps=30):
 
 def inputs(name, env):
     """What an algorithm must be given to learn on this environment."""
+    if name == "residual_sac" and not isinstance(env, str) and isinstance(space := env.action_space, gym.spaces.Box):
+        return dict(base_policy={"tests.support.constant": dict(action=((space.low + space.high) / 2).tolist())})
     return dict(demonstrations=random_demonstrations(env)) if name == "gail" else {}
 
 

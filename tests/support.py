@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from sb3_ext.cli import main
+from sb3_ext.common.spaces import length
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,6 +64,11 @@ class ToyEnv(gym.Env):
         self.age += 1
         over = self.age >= self.length
         return self.observation_space.sample(), 1.0, over and self.terminates, over and not self.terminates, {}
+
+
+def constant(obs, action=(0.0,)):
+    """A controller."""
+    return np.tile(action, (length(obs), 1))
 
 
 def snapshot(model):

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.type_aliases import GymEnv
@@ -53,8 +52,9 @@ def warm_start(
     if isinstance(model, OffPolicyAlgorithm):
         if buffer := _chosen(replay_buffer, path, "replay_buffer"):
             _load_buffer(model, buffer)
-        if isinstance(model.replay_buffer, NStepReplayBuffer):
-            model.replay_buffer.gamma = model.replay_buffer_kwargs["gamma"] = model.gamma
+        if "gamma" in model.replay_buffer_kwargs:
+            # A buffer of n-step returns has a discount of its own.
+            model.replay_buffer.gamma = model.replay_buffer_kwargs["gamma"] = model.gamma  # type: ignore[union-attr]
     return model
 
 

@@ -4,6 +4,7 @@ import typing
 from types import UnionType
 from typing import Any
 
+from sb3_ext._registry import HYPERPARAMS_FOLDER
 from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
 from sb3_ext.common.yaml_files import number, read_mapping, whole_number
 
@@ -15,6 +16,15 @@ _ZOO_OTHERS = (
 )
 # The Zoo passes these from its own flags.
 _FROM_FLAGS = {"env", "seed", "verbose", "device", "tensorboard_log", "_init_setup_model"}
+
+
+def locate(config: str) -> str:
+    """The path of ``shipped:NAME``, a recipe that comes with the package. Any other config is left as it is."""
+    if not config.startswith("shipped:"):
+        return config
+    recipes = {f"shipped:{path.stem}": path for path in (HYPERPARAMS_FOLDER / "recipes").glob("*.yml")}
+    refuse_unknown([config], recipes, "sb3-ext")
+    return str(recipes[config])
 
 
 def read_entry(path: str, env_id: str, is_atari: bool) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from sb3_ext.checkpoint.warm_starting import fixed_at_load, saved_beside
 from sb3_ext.common.run_summary import write_summary
 from sb3_ext.common.safeguards import safeguarded
 from sb3_ext.common.schedules import make_schedule
-from sb3_ext.zoo.hyperparams import checked, read_entry
+from sb3_ext.zoo.hyperparams import checked, locate, read_entry
 from sb3_ext.zoo.saved_runs import saved_settings
 
 
@@ -35,6 +35,7 @@ class ResumableManager(ExperimentManager):
         super().__init__(*args, **kwargs)
         if arguments.get("config") is None and self.algo in ALGORITHMS:
             self.config = str(ALGORITHMS[self.algo].hyperparams)
+        self.config = locate(self.config)
         self._new_folder: Path | None = None
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:

@@ -66,6 +66,33 @@ def _metricrl(trial: optuna.Trial) -> None:
     trial.suggest_float("action_learning_rate", 3e-3, 0.1, log=True)
 
 
+def _dqn(trial: optuna.Trial) -> None:
+    trial.suggest_float("learning_rate", 1e-4, 5e-3, log=True)
+    trial.suggest_categorical("gamma", [0.95, 0.98, 0.99, 0.995])
+    trial.suggest_int("target_update_interval", 30, 10_000, log=True)
+    trial.suggest_categorical("n_steps", [1, 3, 5, 10])
+
+
+def _rainbow(trial: optuna.Trial) -> None:
+    _dqn(trial)
+    trial.suggest_float("priority_alpha", 0.2, 0.8)
+    trial.suggest_float("noise_std", 0.1, 1, log=True)
+
+
+def _unreal(trial: optuna.Trial) -> None:
+    _on_policy(trial)
+    trial.suggest_float("ent_coef", 1e-4, 0.1, log=True)
+    for name in ("pixel_control_coef", "reward_prediction_coef", "value_replay_coef"):
+        trial.suggest_float(name, 0.01, 3, log=True)
+
+
+def _residual_sac(trial: optuna.Trial) -> None:
+    trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
+    trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99])
+    trial.suggest_float("tau", 0.005, 0.05, log=True)
+    trial.suggest_float("residual_scale", 0.1, 1, log=True)
+
+
 _SPACES = {
     "hmbsac": _hmbsac,
     "mbsac": _mbsac,
@@ -74,6 +101,10 @@ _SPACES = {
     "option_ppo": _option_ppo,
     "feudal": _feudal,
     "metricrl": _metricrl,
+    "rainbow": _rainbow,
+    "pnn": _dqn,
+    "unreal": _unreal,
+    "residual_sac": _residual_sac,
 }
 
 

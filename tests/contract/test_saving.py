@@ -37,10 +37,11 @@ def test_load_gives_everything_back_and_every_network_trains_on(name, with_env):
 
     if not with_env:
         loaded.set_env(env())
-    attributes = [*vars(loaded).values(), *vars(loaded.policy).values()]
+    attributes = [value for owner in (loaded, *loaded.policy.modules()) for value in vars(owner).values()]
     optimizers = [value for value in attributes if isinstance(value, th.optim.Optimizer)]
     networks = [value for value in attributes if isinstance(value, th.nn.Module)]
     trainable = {p for network in networks for p in network.parameters() if p.requires_grad}
+    trainable |= {value for value in attributes if isinstance(value, th.Tensor) and value.requires_grad and value.is_leaf}
     assert trainable == {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     before = {p: p.detach().clone() for p in trainable}
     loaded.learn(200)

@@ -1,13 +1,16 @@
 import argparse
 from pathlib import Path
 
+import ale_py
+import gymnasium as gym
+import minigrid  # noqa: F401
 import optuna
 import pytest
 from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.yaml_files import read_mapping
-from tests.algorithms import CONTRACTS, tiny_flags
+from tests.algorithms import CONTRACTS, IDLE, tiny_flags
 from tests.support import ROOT, differences, sb3_ext, zoo
 
 
@@ -55,6 +58,11 @@ def test_optimize_completes_its_trials(name, monkeypatch):
 def test_every_yaml_entry_builds_its_model(algo, entry):
     continuous = "box" in CONTRACTS[algo].actions
     env = entry if entry != "default" else "InvertedDoublePendulum-v5" if continuous else "MountainCar-v0"
-    model, _ = ExperimentManager(argparse.Namespace(), algo, env, "logs", eval_freq=-1).setup_experiment()
+    given = {"base_policy": IDLE} if (algo, entry) == ("residual_sac", "default") else {}
+    if entry == "atari":
+        gym.register_envs(ale_py)
+        env, given = "PongNoFrameskip-v4", {"buffer_size": 100}
+    manager = ExperimentManager(argparse.Namespace(), algo, env, "logs", eval_freq=-1, hyperparams=given)
+    model, _ = manager.setup_experiment()
     assert isinstance(model, ALGORITHMS[algo].cls)
     assert model.action_space.contains(model.predict(model.env.reset())[0][0])

@@ -1,15 +1,21 @@
 """Seeded learning tests, on the shipped configs. Where an agent has a mechanism of its own, they check that it is used."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.views import play_episode
+from sb3_ext.envs.wrappers import ReverseAction, ReverseObservation
 from sb3_ext.feudal.views import play_with_goals
 from sb3_ext.option_critic.usage import OptionUsage
 from sb3_ext.zoo.saved_runs import load_run
 from tests.learning.test_hmbsac import score, train
+from tests.support import constant
 
 
 def trained(algo, env, n_steps, *hyperparams):
@@ -29,9 +35,7 @@ def test_options_cross_the_four_rooms(algo):
     for _ in range(50):
         usage.add(play_episode(model.policy, env))
     assert usage.steps.sum() / 50 <= 30
-    if algo == "option_ppo":
-        # OptionCritic does this on some seeds only: see docs/options.md.
-        assert ((usage.shares >= 0.1) & (usage.durations >= 3)).sum() >= 2
+    assert ((usage.shares >= 0.1) & (usage.durations >= 3)).sum() >= 2
 
 
 def test_feudal_carries_the_cue_in_its_goals():
@@ -44,6 +48,26 @@ def test_metricrl_learns_pendulum():
     assert evaluate_policy(*trained("metricrl", "Pendulum-v1", 100_000), 20)[0] > -600
 
 
+def test_rainbow_learns_cartpole():
+    assert evaluate_policy(*trained("rainbow", "CartPole-v1", 16_000), 10)[0] > 150
+
+
+def test_pnn_learns_a_second_task_and_keeps_the_first():
+    model, first = trained("pnn", "CartPole-v1", 6000)
+    model.add_task(make_vec_env("CartPole-v1", 4, wrapper_class=lambda env: ReverseAction(ReverseObservation(env))))
+    assert evaluate_policy(model.learn(6000), model.env, 8)[0] > 100
+    assert evaluate_policy(SimpleNamespace(predict=partial(model.predict, task=0)), first, 8)[0] > 100
+
+
+def test_unreal_learns_cartpole():
+    assert evaluate_policy(*trained("unreal", "CartPole-v1", 12_000), 10)[0] > 150
+
+
+def test_residual_sac_repairs_its_controller():
+    model, env = trained("residual_sac", "SB3Ext/ArmReach-v0", 3000)
+    assert evaluate_policy(model, env, 20)[0] > max(evaluate_policy(model.actor.base, env, 20)[0] + 20, -15)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "env", "n_steps", "level"),
@@ -53,10 +77,14 @@ def test_metricrl_learns_pendulum():
         ("option_ppo", "CartPole-v1", 20_000, 150),
         ("feudal", "CartPole-v1", 20_000, 150),
         ("metricrl", "Pendulum-v1", 80_000, -700),
+        ("rainbow", "CartPole-v1", 15_000, 100),
+        ("pnn", "CartPole-v1", 20_000, 100),
+        ("unreal", "CartPole-v1", 15_000, 150),
+        ("residual_sac", "Pendulum-v1", 6000, -700),
     ],
 )
 def test_the_class_defaults_learn(algo, env, n_steps, level):
-    inputs = dict(demonstrations="shipped:Pendulum-v1") if algo == "gail" else {}
+    inputs = {"gail": dict(demonstrations="shipped:Pendulum-v1"), "residual_sac": dict(base_policy=constant)}.get(algo, {})
     model = ALGORITHMS[algo].cls("MlpPolicy", env, seed=0, **inputs).learn(n_steps)
     print(f"{algo}: {(result := score(model, env)):.0f}")
     assert result >= level

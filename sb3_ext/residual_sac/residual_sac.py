@@ -1,0 +1,113 @@
+"""Residual reinforcement learning (Silver et al. 2018; Johannink et al. 2019), with SAC."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3 import SAC
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import obs_as_tensor
+
+from sb3_ext.common.arguments import require_between
+from sb3_ext.common.base import ExtAlgorithm
+from sb3_ext.common.safeguards import OffPolicySafeguards
+from sb3_ext.common.spaces import refuse_shifted, stack
+from sb3_ext.residual_sac.policies import ResidualCnnPolicy, ResidualMultiInputPolicy, ResidualPolicy
+from sb3_ext.robotics.controllers import Controller, ControllerLike
+from sb3_ext.robotics.statistics import ObservationStatistics
+
+
+class ResidualSAC(ExtAlgorithm, SAC, OffPolicySafeguards):
+    """The action is a base controller's plus a learned correction. The critics and the buffer see the whole action.
+
+    Any argument not listed here is SAC's.
+
+    :param base_policy: A function from a batch of raw observations to actions, its dotted path, an SB3 model, or the path
+        of one, ending in ``.zip``. It is saved with this model.
+    :param residual_scale: The largest correction, as a share of half the range of each action.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": ResidualPolicy,
+        "CnnPolicy": ResidualCnnPolicy,
+        "MultiInputPolicy": ResidualMultiInputPolicy,
+    }
+    _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "base_policy", "residual_scale")
+    policy: ResidualPolicy
+    # SAC's own would name every TensorBoard folder "SAC".
+    learn = OffPolicySafeguards.learn
+
+    def __init__(
+        self,
+        policy: str | type[ResidualPolicy],
+        env: GymEnv | str | None,
+        *,
+        base_policy: ControllerLike = None,
+        residual_scale: float = 0.5,
+        ent_coef: str | float = "auto_0.1",
+        **kwargs: Any,
+    ) -> None:
+        self.base_policy, self.residual_scale = base_policy, residual_scale
+        self._base: Controller | None = None
+        self._statistics = ObservationStatistics(None)
+        super().__init__(policy, env, ent_coef=ent_coef, **kwargs)  # type: ignore[arg-type]
+
+    def _setup_model(self) -> None:
+        refuse_shifted(self, self.observation_space)
+        require_between("residual_scale", self.residual_scale, 0, 2)
+        if self.use_sde:
+            raise ValueError("ResidualSAC does not support use_sde=True.")
+        self._base = self._base or self._checked_base()
+        if self.env is not None:
+            self._statistics = ObservationStatistics(self._vec_normalize_env)
+        given = self.policy_kwargs
+        self.policy_kwargs = given | {
+            "base": self._base,
+            "residual_scale": self.residual_scale,
+            "statistics": self._statistics,
+        }
+        try:
+            super()._setup_model()
+        finally:
+            self.policy_kwargs = given
+
+    def _checked_base(self) -> Controller:
+        if self.base_policy is None:
+            raise ValueError("ResidualSAC needs a base_policy: a function, its dotted path, or a saved model's .zip file.")
+        assert isinstance(self.action_space, spaces.Box)
+        base = Controller(self.base_policy, self.action_space.shape, "base_policy")
+        space = copy.deepcopy(self.observation_space)
+        space.seed(0)
+        # An odd size, so that a function of one observation cannot pass by luck.
+        base(stack([space.sample() for _ in range(13)]))
+        # The controller is what gets saved. This stays only as a record of where it came from.
+        source = self.base_policy
+        self.base_policy = (
+            os.fspath(source)
+            if isinstance(source, os.PathLike)
+            else source
+            if isinstance(source, str | Mapping)
+            else repr(source)
+        )
+        return base
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._statistics = self.policy.actor.statistics = ObservationStatistics(self._vec_normalize_env)
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        base = self.policy.actor.base_action(obs_as_tensor(self._last_obs, self.device)).cpu().numpy()  # type: ignore[arg-type]
+        base = base.reshape(n_envs, *self.policy.actor.base.shape)
+        if self.num_timesteps < learning_starts and self._n_updates == 0:
+            actions = self.policy.unscale_action(base), base
+        else:
+            actions = super()._sample_action(0, action_noise, n_envs)
+        self.logger.record("rollout/correction", float(np.abs(actions[1] - base).mean()))
+        return actions

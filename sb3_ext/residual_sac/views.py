@@ -1,0 +1,20 @@
+"""What ``sb3-ext inspect`` shows of ResidualSAC: where its actions leave the base controller's."""
+
+import torch as th
+from matplotlib.figure import Figure
+
+from sb3_ext.common.views import MAX_PANELS, ViewOptions, panels, play_stateless
+from sb3_ext.residual_sac.residual_sac import ResidualSAC
+
+
+@th.no_grad()
+def figures(model: ResidualSAC, options: ViewOptions) -> dict[str, Figure]:
+    obs, actor = play_stateless(model)[0], model.policy.actor
+    base, whole = actor.base_action(obs).cpu(), actor(obs, deterministic=True).cpu()
+    figure, all_axes = panels(min(base.shape[1], MAX_PANELS), 2)
+    for index, axes in enumerate(all_axes):
+        axes.plot(base[:, index], "k--", label="Base controller")
+        axes.plot(whole[:, index], label="With the correction")
+        axes.set(title=f"Action {index}, scaled", xlabel="Step", ylim=(-1.05, 1.05))
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    return {"corrections": figure}
