@@ -25,6 +25,6 @@ SB3Ext/FourRooms-v0:
   learning_rate: 0.001
   ent_coef: 0.001
   n_options: 2
-  termination_margin: 0.02
+  termination_margin: 0.007
   balance_rate: 0.002
-  diversity_coef: lin_0.02_0.008_0.5
+  diversity_coef: lin_0.02_0.01_0.5

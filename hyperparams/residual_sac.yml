@@ -5,11 +5,11 @@ default:
   policy: MlpPolicy
   n_timesteps: 50000
 
-# Measured. The base controller misreads every joint by 0.05 rad.
+# Measured. The base controller misreads every joint by 0.06 rad.
 SB3Ext/ArmReach-v0:
   policy: MultiInputPolicy
   n_timesteps: 8000
-  base_policy: {sb3_ext.envs.arm_kinematics.reach: {encoder_error: 0.05}}
+  base_policy: {sb3_ext.envs.arm_kinematics.reach: {encoder_error: 0.06}}
   n_envs: 4
   learning_starts: 1000
   learning_rate: 0.002

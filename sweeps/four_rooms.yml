@@ -8,3 +8,4 @@ save_freq: 100000
 variants:
   "":
   no_margin: {algos: [option_critic], hyperparams: {termination_margin: 0}}
+  no_balance: {algos: [option_critic], hyperparams: {balance_rate: 0}}

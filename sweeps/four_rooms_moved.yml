@@ -15,9 +15,9 @@ variants:
   on_policy:
     algos: [ppo]
     hyperparams: &on_policy {n_steps: 64, n_epochs: 5, ent_coef: 0.01}
-  diversity=0.2:
+  "":
     algos: [option_ppo]
-    hyperparams: {<<: *on_policy, diversity_coef: 0.2, usage_ent_coef: 0.3}
+    hyperparams: *on_policy
   off_policy:
     algos: [dqn]
     hyperparams: &off_policy
@@ -27,6 +27,7 @@ variants:
       target_update_interval: 200
       exploration_fraction: 0.08
       exploration_final_eps: 0.1
-  margin=0.02:
+  same_schedules:
     algos: [option_critic]
-    hyperparams: {<<: *off_policy, termination_margin: 0.02}
+    # They take as many steps as in a run of the shipped length.
+    hyperparams: {<<: *off_policy, diversity_coef: lin_0.02_0.01_0.2}

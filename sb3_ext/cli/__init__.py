@@ -23,9 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     modules = {name: importlib.import_module(f"sb3_ext.cli.{name}") for name in COMMANDS}
     for name, module in modules.items():
-        module.configure(
-            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, add_help=name != "train")
-        )
+        module.configure(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))
     args, args_left = parser.parse_known_args(argv)
     if args_left and args.command != "train":
         parser.error(f"unrecognized arguments: {' '.join(args_left)}")

@@ -2,13 +2,31 @@
 
 import argparse
 import sys
+import traceback
+
+from sb3_ext._registry import ALGORITHMS
+
+# Written out, because asking the Zoo for its own help imports torch.
+COMMON_FLAGS = f"""common flags (python -m rl_zoo3.train --help lists them all):
+  --algo NAME           a stock algorithm, such as ppo or sac, or one of:
+                        {", ".join(ALGORITHMS)}
+  --env ID              the environment
+  -n STEPS              how long to train (default: the entry's n_timesteps)
+  -conf FILE            a hyperparameter file, or shipped:NAME
+  --hyperparams K:V ..  values in Python, such as gamma:0.9 "learning_rate:'lin_0.001'"
+  --save-freq STEPS     steps between checkpoints
+  -i MODEL.zip          warm-start from a saved model
+  -f FOLDER, -tb FOLDER where runs and TensorBoard's files go"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """The Zoo parses every flag itself, ``--help`` included."""
+    """The Zoo parses every other flag itself."""
+    parser.usage, parser.epilog = "sb3-ext train --algo NAME --env ID [the Zoo's flags]", COMMON_FLAGS
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
 
 
 def run(args: argparse.Namespace) -> None:
+    import gymnasium
     from rl_zoo3.train import train
 
     from sb3_ext.zoo.patches import managing_stock_algorithms
@@ -17,5 +35,14 @@ def run(args: argparse.Namespace) -> None:
     try:
         with managing_stock_algorithms():
             train()
+    except (SyntaxError, NameError) as error:
+        *_, last = traceback.extract_tb(error.__traceback__)
+        if "<string>" not in (last.filename, getattr(error, "filename", None)):
+            raise
+        raise ValueError(f"{error}. Each KEY:VALUE is read as Python, so text needs quotes: \"key:'text'\".") from error
+    except (gymnasium.error.Error, TypeError) as error:
+        if isinstance(error, TypeError) and "environment creator" not in str(error):
+            raise
+        raise ValueError(str(error)) from error
     finally:
         sys.argv = argv

@@ -53,9 +53,10 @@ def test_rainbow_learns_cartpole():
 
 
 def test_pnn_learns_a_second_task_and_keeps_the_first():
-    model, first = trained("pnn", "CartPole-v1", 6000)
+    _, first = trained("pnn", "CartPole-v1", 5000)
+    model = ALGORITHMS["pnn"].cls.load("logs/pnn/CartPole-v1_1/CartPole-v1.zip")
     model.add_task(make_vec_env("CartPole-v1", 4, wrapper_class=lambda env: ReverseAction(ReverseObservation(env))))
-    assert evaluate_policy(model.learn(6000), model.env, 8)[0] > 100
+    assert evaluate_policy(model.learn(5000), model.env, 8)[0] > 100
     assert evaluate_policy(SimpleNamespace(predict=partial(model.predict, task=0)), first, 8)[0] > 100
 
 

@@ -8,6 +8,7 @@ import rl_zoo3
 from rl_zoo3 import ALGOS
 
 from sb3_ext._registry import ALGORITHMS
+from sb3_ext.cli import main
 from sb3_ext.common.guards import NonFiniteError
 from sb3_ext.common.yaml_files import read_mapping
 from sb3_ext.zoo.hyperparams import checked
@@ -98,3 +99,17 @@ def test_stock_dqn_stops_at_a_nan_reward():
     wrapper = "env_wrapper:[{'gymnasium.wrappers.ClipReward': {'min_reward': float('nan')}}]"
     with pytest.raises(NonFiniteError, match="reward at step 1"):
         sb3_ext("train", "--algo", "dqn", "--env", "CartPole-v1", "-n", 50, "--hyperparams", wrapper)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--hyperparams", "learning_rate:lin_0.1"], "text needs quotes"),
+        (["--hyperparams", "policy:MlpPolicy"], "text needs quotes"),
+        (["--env-kwargs", "foo:1"], "unexpected keyword argument 'foo'"),
+    ],
+)
+def test_a_mistake_on_the_command_line_gets_one_line(flags, message):
+    with pytest.raises(SystemExit, match=f"^sb3-ext train: .*{message}.*$"):
+        main(["train", "--algo", "pnn", "--env", "CartPole-v1", *flags])
+    assert not list(Path().glob("logs/*/*"))

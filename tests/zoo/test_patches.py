@@ -74,7 +74,7 @@ def test_a_failed_registration_warns_once_and_leaves_the_zoo_working():
 
 def test_neither_the_hook_nor_the_help_imports_torch():
     script = "import sys; assert '_sb3_ext_hook' in sys.modules and 'sb3_ext' not in sys.modules\nfrom sb3_ext.cli import main"
-    result = python("-c", f"{script}\ntry: main(['--help'])\nfinally: print('torch' in sys.modules)")
+    result = python("-c", f"{script}\ntry: main(['train', '--help'])\nfinally: print('torch' in sys.modules)")
     assert "resume" in result.stdout and result.stdout.endswith("False\n")
 
 

@@ -1,0 +1,11 @@
+algos: [unreal]
+envs: [MiniGrid-Empty-Random-6x6-v0]
+gym_packages: [minigrid]
+seeds: [0, 1, 2]
+eval_freq: 4096
+eval_episodes: 50
+n_eval_envs: 10
+save_freq: 100000
+variants:
+  "":
+  no-auxiliary: {hyperparams: {pixel_control_coef: 0, reward_prediction_coef: 0, value_replay_coef: 0}}

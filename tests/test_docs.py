@@ -1,0 +1,77 @@
+"""Runs each page's Python examples and commands, in order, with every ``learn`` cut short."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext._registry import ALGORITHMS
+from sb3_ext.common import views
+from sb3_ext.gail import gail
+from sb3_ext.gail.cloning import clone_behaviour
+from tests.support import ROOT, sb3_ext, zoo
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(
+    r"^```python\n(?P<code>(?s:.*?))^```|^    (?P<command>(?:python -m rl_zoo3\.|sb3-ext )(?:.*\\\n)*.*)", re.M
+)
+RUN_FOLDER = re.compile(r"logs/(\w+)/([\w-]+)_1")
+
+
+def examples(page):
+    return list(EXAMPLE.finditer(page.read_text(encoding="utf-8")))
+
+
+@pytest.fixture(autouse=True)
+def tiny_sizes(monkeypatch):
+    setup = BaseAlgorithm._setup_learn
+    monkeypatch.setattr(BaseAlgorithm, "_setup_learn", lambda self, steps, *rest: setup(self, min(steps, 110), *rest))
+    monkeypatch.setattr(gail, "clone_behaviour", lambda *arguments: clone_behaviour(*arguments[:-1], 2))
+    monkeypatch.setattr(views, "MAX_EPISODE_STEPS", 30)
+
+
+def run_command(line, monkeypatch):
+    words = shlex.split(line.replace("\\\n", ""), comments=True)
+    for algo, name in RUN_FOLDER.findall(line):
+        if not Path("logs", algo, f"{name}_1").exists():
+            # A run that the page takes for granted. Most have a best model, too.
+            env = name.replace("SB3Ext-", "SB3Ext/")
+            sb3_ext("train", "--algo", algo, "--env", env, "--eval-freq", 100 if algo == "sac" else -1, "--eval-episodes", 1)
+    if words[0] == "python":
+        zoo(monkeypatch, words[2].removeprefix("rl_zoo3."), *words[3:])
+    elif words[1] == "sweep":
+        sb3_ext(*words[1:], "--dry-run")
+    elif words[1] == "report":
+        sb3_ext(*(re.sub(r"^logs/(\w+)$", r"sweeps/results/\1.json", word) for word in words[1:]))
+    else:
+        sb3_ext(*words[1:])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
+def test_examples_run(page, monkeypatch):
+    shutil.copytree(ROOT / "sweeps", "sweeps")
+    namespace = {}
+    for example in examples(page):
+        print(example[0])
+        if example["code"]:
+            exec(example["code"], namespace)
+        elif "seed_0" not in example["command"]:  # That one reads a whole sweep's logs.
+            run_command(example["command"], monkeypatch)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8")
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.is_file(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_algorithm():
+    assert set(re.findall(r"^\| `(\w+)` \|", PAGES[0].read_text(encoding="utf-8"), re.M)) == set(ALGORITHMS)
