@@ -8,12 +8,15 @@ default: &default
   gradient_steps: 2
   learning_rate: lin_0.002_0.00002
   target_update_interval: 100
-  n_steps: 10
-  exploration_fraction: 0.1
+  n_steps: 5
 
 # Measured, by scripts/cartpole_sequence.py.
 CartPole-v1:
   <<: *default
-  n_timesteps: 16000
+  n_timesteps: 40000
+  exploration_fraction: 0.04
+  # Long returns are not corrected for the policy's change, so the buffer keeps only recent steps.
+  n_steps: 20
+  buffer_size: 5000
   # It changes nothing but the bounds, which all tasks must share.
   env_wrapper: [{sb3_ext.envs.wrappers.ReverseObservation: {reverse: false}}]

@@ -15,7 +15,7 @@ default: &default
 MiniGrid-Empty-Random-6x6-v0: &minigrid
   <<: *default
   policy: MultiInputPolicy
-  n_timesteps: 20480
+  n_timesteps: 32768
   normalize: false
   gamma: 0.95
   env_wrapper:
