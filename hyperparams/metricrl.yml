@@ -25,6 +25,7 @@ InvertedPendulum-v5: &balance
   distance_scale: [1, 0.2, 1, 1]
   policy_kwargs: {log_std_init: -0.5}
 
+# Measured.
 Hopper-v5:
   <<: *balance
   n_timesteps: 400000
