@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -72,6 +73,8 @@ class StatefulPolicy(BasePolicy):
         )
         self.net_arch, self.activation_fn = list(net_arch), activation_fn
         self.features_extractor = self.make_features_extractor()
+        # As in PPO. With torch's own weights, a CNN's features hardly differ from one picture to the next.
+        self.features_extractor.apply(partial(ActorCriticPolicy.init_weights, gain=2**0.5))
         self.action_dist = make_proba_distribution(action_space)
         # The number of means or logits that describe one distribution over actions.
         self.n_action_parameters = spaces.flatdim(action_space)

@@ -16,7 +16,8 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from sb3_ext.common.arguments import require_between
+from sb3_ext.common.arguments import require_between, require_booleans
+from sb3_ext.common.losses import clipped_surrogate, standardized
 from sb3_ext.common.on_policy import ExtOnPolicy
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack
@@ -63,6 +64,7 @@ class StatefulPPO(ExtOnPolicy):
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
         clip_range: ScheduleLike = 0.2,
+        normalize_advantage: bool = True,
         ent_coef: float = 0.0,
         vf_coef: float = 0.5,
         max_grad_norm: float = 0.5,
@@ -98,11 +100,13 @@ class StatefulPPO(ExtOnPolicy):
         self.batch_size = batch_size
         self.n_epochs = n_epochs
         self.clip_range = clip_range
+        self.normalize_advantage = normalize_advantage
         if _init_setup_model:
             self._setup_model()
 
     def _setup_model(self) -> None:
         require_between("clip_range", self._now("clip_range"), 0, math.inf)
+        require_booleans(self, "normalize_advantage")
         super()._setup_model()
         self._state = self.policy.initial_state(self.n_envs)
 
@@ -167,6 +171,11 @@ class StatefulPPO(ExtOnPolicy):
 
     @abstractmethod
     def train(self) -> None: ...
+
+    def _surrogate(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+        """PPO's loss for each sample, at the present settings."""
+        advantage = standardized(advantage) if self.normalize_advantage else advantage
+        return clipped_surrogate(log_ratio, advantage, self._now("clip_range"))
 
     def _whole_sequences(self) -> Iterator[Tensor]:
         """Minibatches for a recurrent policy: as many environments' whole rollouts as fit in ``batch_size``, or one."""

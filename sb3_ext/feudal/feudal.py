@@ -9,7 +9,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 
 from sb3_ext.common.arguments import require_between
-from sb3_ext.common.losses import advantages, approximate_kl, clipped_surrogate, standardized
+from sb3_ext.common.losses import advantages, approximate_kl
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts
 from sb3_ext.common.stateful_ppo import Rollout, StatefulPPO
@@ -107,17 +107,17 @@ class Feudal(StatefulPPO):
         def flat(sequence: Tensor) -> Tensor:
             return sequence[:, envs].flatten(0, 1)
 
-        record, batch, clip_range = rollout.record, Targets(*map(flat, targets)), self._now("clip_range")
+        record, batch = rollout.record, Targets(*map(flat, targets))
         state = tuple(part[envs] for part in rollout.first_state)
         now = self.policy.replay(
             map_parts(flat, rollout.observations), state, record["age"][:, envs], record["goal_sum"][:, envs]
         )
 
         log_ratio = now.distribution.log_prob(flat(rollout.actions)) - flat(record["log_prob"])
-        worker_loss = clipped_surrogate(log_ratio, standardized(batch.worker_advantage), clip_range).mean()
+        worker_loss = self._surrogate(log_ratio, batch.worker_advantage).mean()
         # The cosine is a direction's log-likelihood under a von Mises-Fisher distribution, so its change is a log-ratio.
         change = losses.cosine(batch.direction, now.goals) - batch.old_cosine
-        manager_loss = clipped_surrogate(change, standardized(batch.manager_advantage), clip_range)[batch.is_known].mean()
+        manager_loss = self._surrogate(change, batch.manager_advantage)[batch.is_known].mean()
         value_losses = (now.values - batch.returns).square().mean(0)
         entropy = now.distribution.entropy().mean()  # type: ignore[union-attr]
         return {

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sb3_ext.common.arguments import require_between
-from sb3_ext.common.losses import advantages, approximate_kl, clipped_surrogate, of_index, standardized
+from sb3_ext.common.losses import advantages, approximate_kl, of_index
 from sb3_ext.common.spaces import Batch, map_parts, take
 from sb3_ext.common.stateful_ppo import Rollout, StatefulPPO
 from sb3_ext.option_critic import losses
@@ -111,15 +111,15 @@ class OptionPPO(StatefulPPO):
             yield Samples(*(take(column, rows) for column in samples))
 
     def _losses(self, batch: Samples) -> dict[str, Tensor]:
-        policy, clip_range = self.policy, self._now("clip_range")
+        policy = self.policy
         features = policy.features(batch.observations)
         log_probs, entropies = policy.evaluate_options(features, batch.actions)
         high_log_probs = losses.high_log_probs(*policy.upper(features).chunk(2, 1), batch.previous)  # type: ignore[call-arg]
         low_log_ratio = of_index(log_probs, batch.option) - batch.low_log_prob
         high_log_ratio = of_index(high_log_probs, batch.option) - batch.high_log_prob
 
-        low_loss = clipped_surrogate(low_log_ratio, standardized(batch.low_advantage), clip_range).mean()
-        high_loss = clipped_surrogate(high_log_ratio, standardized(batch.high_advantage), clip_range).mean()
+        low_loss = self._surrogate(low_log_ratio, batch.low_advantage).mean()
+        high_loss = self._surrogate(high_log_ratio, batch.high_advantage).mean()
         value_loss = F.mse_loss(of_index(policy.q_net(features), batch.option), batch.returns)
         entropy, diversity = of_index(entropies, batch.option).mean(), losses.diversity(log_probs, batch.option).mean()
         option_entropy = -(high_log_probs.exp() * high_log_probs).sum(1).mean()

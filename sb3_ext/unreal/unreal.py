@@ -10,8 +10,8 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import require_between, require_booleans, require_integers
-from sb3_ext.common.losses import advantages, approximate_kl, clipped_surrogate, of_index, standardized
+from sb3_ext.common.arguments import require_between, require_integers
+from sb3_ext.common.losses import advantages, approximate_kl, of_index
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts, parts
 from sb3_ext.common.stateful_ppo import StatefulPPO
@@ -62,14 +62,12 @@ class UNREAL(StatefulPPO):
         n_steps: int = 256,
         batch_size: int = 256,
         gamma: float = 0.98,
-        normalize_advantage: bool = True,
         **kwargs: Any,
     ) -> None:
         self.pixel_control_coef, self.pixel_gamma = pixel_control_coef, pixel_gamma
         self.reward_prediction_coef, self.n_reward_samples = reward_prediction_coef, n_reward_samples
         self.value_replay_coef = value_replay_coef
         self.buffer_size, self.n_sequences, self.sequence_length = buffer_size, n_sequences, sequence_length
-        self.normalize_advantage = normalize_advantage
         self._replay: Steps | None = None
         super().__init__(policy, env, learning_rate, n_steps, batch_size, gamma=gamma, **kwargs)
 
@@ -78,7 +76,6 @@ class UNREAL(StatefulPPO):
             require_between(f"{task}_coef", getattr(self, f"{task}_coef"), 0, math.inf)
         require_between("pixel_gamma", self.pixel_gamma, 0, 1)
         require_integers(self, 1, "buffer_size", "n_sequences", "sequence_length", "n_reward_samples")
-        require_booleans(self, "normalize_advantage")
         require_integers(self, 2, "n_steps")
         super()._setup_model()
 
@@ -107,8 +104,7 @@ class UNREAL(StatefulPPO):
         summaries = self.policy.summaries(steps).flatten(0, 1)
         distribution = self.policy.distribution(self.policy.actor(summaries), None)
         log_ratio = distribution.log_prob(steps.actions.flatten()) - old_log_prob
-        advantage = standardized(advantage) if self.normalize_advantage else advantage
-        policy_loss = clipped_surrogate(log_ratio, advantage, self._now("clip_range")).mean()
+        policy_loss = self._surrogate(log_ratio, advantage).mean()
         value_loss = F.mse_loss(self.policy.critic(summaries)[:, 0], returns)
         entropy = distribution.entropy().mean()  # type: ignore[union-attr]
         return {
