@@ -4,17 +4,19 @@
 default: &default
   policy: MlpPolicy
   n_timesteps: 100000
-  n_envs: 8
+  n_envs: 4
   train_freq: 1
   gradient_steps: 1
-  learning_rate: lin_0.002_0.00002
-  target_update_interval: 400
+  learning_starts: 500
+  learning_rate: lin_0.001_0.00002
+  target_update_interval: 100
+  policy_kwargs: {net_arch: [128, 128]}
 
 # Measured.
 CartPole-v1:
   <<: *default
   n_timesteps: 50000
-  n_steps: 10
+  n_steps: 20
   v_min: 0
 
 # Measured.
@@ -22,6 +24,7 @@ Acrobot-v1:
   <<: *default
   n_steps: 5
   v_max: 0
+  noise_std: 0.2
 
 # The paper's settings, with a tenth of its replay buffer. Needs ale-py and OpenCV.
 atari:
