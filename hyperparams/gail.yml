@@ -28,12 +28,16 @@ Acrobot-v1:
   <<: *default
   n_timesteps: 60000
 
-# Measured, and it fails on most seeds.
+# Measured. Little noise and small steps keep what cloning has learned.
 Hopper-v5:
   <<: *default
-  n_timesteps: 60000
+  n_timesteps: 250000
   normalize: {norm_obs: true, norm_reward: false}
-  gamma: 0.99
-  learning_rate: lin_0.0003_0.00001
-  pretrain_steps: 5000
-  policy_kwargs: {log_std_init: -1.5}
+  n_envs: 8
+  n_steps: 512
+  n_epochs: 10
+  gamma: 0.98
+  learning_rate: lin_0.0002_0.00001
+  gradient_penalty: 1
+  discriminator_steps: 50
+  policy_kwargs: dict(log_std_init=-2.3, activation_fn=nn.ReLU)

@@ -57,13 +57,13 @@ class ObservationPipeline:
 
         return map_parts(joined, _stacking_axes(layer), *frames)
 
-    def fit_normalizers(self, raw: Batch, ages: np.ndarray, rows: np.ndarray) -> None:
-        """Count these observations into the statistics of any ``VecNormalize`` that is still learning."""
+    def fit_normalizers(self, raw: Batch, ages: np.ndarray, rows: np.ndarray, weight: int) -> None:
+        """Count these observations, as ``weight`` steps, into the statistics of any ``VecNormalize`` that still learns."""
         for depth, layer in reversed(list(enumerate(self.layers))):
             if isinstance(layer, VecNormalize) and layer.norm_obs and layer.training:
                 seen = parts(self.to_policy(raw, ages, rows, depth + 1))
                 for key, statistics in parts(layer.obs_rms).items():
-                    statistics.update(seen[key])
+                    statistics.update_from_moments(seen[key].mean(0), seen[key].var(0), weight)
 
 
 def _stacking_axes(layer: VecFrameStack) -> Batch:

@@ -11,14 +11,17 @@ from sb3_ext.demonstrations import Demonstrations
 BATCH_SIZE = 128
 LEARNING_RATE = 1e-3
 N_NORMALIZER_SAMPLES = 2048
+# The agent steps that the expert's statistics count for. A cloned policy fails when its inputs' scale shifts, and its
+# failures shift the scale further, so the statistics must move more slowly than PPO can follow.
+NORMALIZER_WEIGHT = 1_000_000
 
 
 def clone_behaviour(policy: ActorCriticPolicy, expert: Demonstrations, pipeline: ObservationPipeline, n_steps: int) -> None:
     """Raise the likelihood of the expert's actions."""
     assert expert.actions is not None
     ages = expert.ages
-    # Fresh statistics would shift as soon as the agent plays, and take what was cloned with them.
-    pipeline.fit_normalizers(expert.observations, ages, np.random.randint(len(expert), size=N_NORMALIZER_SAMPLES))
+    rows = np.random.randint(len(expert), size=N_NORMALIZER_SAMPLES)
+    pipeline.fit_normalizers(expert.observations, ages, rows, NORMALIZER_WEIGHT)
     # The noise stays as it was set: fitted to a deterministic expert, it would leave PPO nothing to explore with.
     optimizer = th.optim.Adam([p for name, p in policy.named_parameters() if name != "log_std"], LEARNING_RATE)
     policy.set_training_mode(True)

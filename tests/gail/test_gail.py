@@ -121,7 +121,9 @@ def test_cloning_happens_once_and_holds_under_normalisation():
     obs = np.random.default_rng(0).uniform(0.6, 1, (200, 3))
     data = {"observations": obs, "actions": 2 * (obs[:, :2] - 0.8)}
     env = VecNormalize(make_vec_env(ToyEnv))
-    model = tiny("gail", env, demonstrations=data, pretrain_steps=500, learning_rate=0.0).learn(10)
+    model = tiny("gail", env, demonstrations=data, pretrain_steps=500, learning_rate=0.0, n_steps=500)
+    # The agent's observations are nothing like the expert's, and must not drag the statistics away.
+    model.learn(1000)
     actions = model.predict(env.normalize_obs(obs), deterministic=True)[0]
     assert np.abs(actions - data["actions"]).mean() < 0.06
     assert (model.policy.log_std == 0).all()
