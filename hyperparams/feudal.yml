@@ -27,10 +27,16 @@ SB3Ext/TMaze-v0:
   normalize: false
   ent_coef: 0.01
 
-# Measured, and it does not learn at these settings. It needs the minigrid package.
+# Measured. It needs the minigrid package.
 MiniGrid-DoorKey-5x5-v0:
   <<: *default
-  n_timesteps: 102400
+  n_timesteps: 81920
+  n_envs: 16
+  batch_size: 256
+  learning_rate: 0.001
+  normalize: false
   gamma: 0.99
   env_wrapper: [minigrid.wrappers.ImgObsWrapper, gymnasium.wrappers.FlattenObservation]
   ent_coef: 0.01
+  # Or following the goals would drown the rare reward.
+  intrinsic_coef: 0.002

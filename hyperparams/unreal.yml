@@ -18,6 +18,7 @@ MiniGrid-Empty-Random-6x6-v0: &minigrid
   n_timesteps: 32768
   normalize: false
   gamma: 0.95
+  learning_rate: 0.0005
   env_wrapper:
     - minigrid.wrappers.RGBImgPartialObsWrapper: {tile_size: 6}
     - minigrid.wrappers.ImgObsWrapper
@@ -25,11 +26,16 @@ MiniGrid-Empty-Random-6x6-v0: &minigrid
     - sb3_ext.envs.wrappers.SuccessIfRewarded
   policy_kwargs: {cell_size: 6}
 
-# Barely tuned.
+# Measured.
 MiniGrid-DoorKey-5x5-v0:
   <<: *minigrid
-  n_timesteps: 120000
+  n_timesteps: 57344
   gamma: 0.98
-  # Standardising would blow up the noise between rare rewards.
+  # Standardising would blow up the noise between rare rewards. Without it the actor's loss is small, so the others are too.
   normalize_advantage: false
   ent_coef: 0.001
+  pixel_control_coef: 0.01
+  reward_prediction_coef: 0.003
+  value_replay_coef: 0.01
+  # Long enough to hold on to the first few rewards.
+  buffer_size: 20000

@@ -1,10 +1,10 @@
 algos: [unreal]
-envs: [MiniGrid-Empty-Random-6x6-v0]
+envs: [MiniGrid-DoorKey-5x5-v0, MiniGrid-Empty-Random-6x6-v0]
 gym_packages: [minigrid]
 seeds: [0, 1, 2]
 eval_freq: 4096
-eval_episodes: 50
-n_eval_envs: 10
+eval_episodes: 25
+n_eval_envs: 25
 save_freq: 100000
 variants:
   "":

@@ -10,11 +10,12 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution, make_proba_distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_ext.common.spaces import Batch, length
+from sb3_ext.common.spaces import Batch, length, parts
 
 # Tensors whose first axis is the environment. All zeros is the state at an episode's start.
 State = tuple[Tensor, ...]
@@ -49,7 +50,7 @@ class StatefulPolicy(BasePolicy):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         net_arch: Sequence[int] = (64, 64),
-        activation_fn: type[nn.Module] = nn.Tanh,
+        activation_fn: type[nn.Module] | None = None,
         features_extractor_class: type[BaseFeaturesExtractor] | None = None,
         features_extractor_kwargs: dict[str, Any] | None = None,
         normalize_images: bool = True,
@@ -71,7 +72,11 @@ class StatefulPolicy(BasePolicy):
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,
         )
-        self.net_arch, self.activation_fn = list(net_arch), activation_fn
+        # A tanh after a CNN may saturate within a few updates, and leave the agent blind.
+        has_image = any(
+            is_image_space(space, normalized_image=not normalize_images) for space in parts(observation_space).values()
+        )
+        self.net_arch, self.activation_fn = list(net_arch), activation_fn or (nn.ReLU if has_image else nn.Tanh)
         self.features_extractor = self.make_features_extractor()
         # As in PPO. With torch's own weights, a CNN's features hardly differ from one picture to the next.
         self.features_extractor.apply(partial(ActorCriticPolicy.init_weights, gain=2**0.5))

@@ -76,12 +76,13 @@ class FeudalPolicy(StatefulPolicy):
         self.encoder = nn.Sequential(self._mlp(n_features, width, 2**0.5), self.activation_fn())
         self.manager_space = nn.Sequential(self._mlp(width, goal_dim, 2**0.5, []), nn.ReLU())
         self.manager_lstm = nn.LSTM(goal_dim, goal_dim)
-        self.manager_critic = self._mlp(n_features + goal_dim, 1)
+        # The critics start at 0, or both levels would chase their noise until the first sparse reward.
+        self.manager_critic = self._mlp(n_features + goal_dim, 1, gain=0)
         self.worker_lstm = nn.LSTM(width, width)
         self.action_embeddings = self._mlp(width, self.n_action_parameters * embedding_dim, 0.1, [])
         self.goal_embedding = nn.Linear(goal_dim, embedding_dim, bias=False)
         nn.init.orthogonal_(self.goal_embedding.weight)
-        self.worker_critic = self._mlp(n_features + width + goal_dim, 2)
+        self.worker_critic = self._mlp(n_features + width + goal_dim, 2, gain=0)
         is_box = isinstance(action_space, spaces.Box)
         self.log_std = nn.Parameter(th.full((self.n_action_parameters,), float(log_std_init))) if is_box else None
         own = {name: getattr(self, name) for name in (*sizes, "random_goal_prob")}

@@ -52,8 +52,7 @@ class UNREALPolicy(StatefulPolicy):
         cell_size: int = 4,
         **kwargs: Any,
     ) -> None:
-        # A tanh after a CNN saturates within a few updates, and leaves the agent blind.
-        kwargs = {"net_arch": [64], "activation_fn": nn.ReLU} | kwargs
+        kwargs.setdefault("net_arch", [64])
         super().__init__(observation_space, action_space, **kwargs)
         self.lstm_hidden_size, self.cell_size = lstm_hidden_size, cell_size
         require_integers(self, 1, "lstm_hidden_size", "cell_size")

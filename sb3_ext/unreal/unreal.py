@@ -58,7 +58,7 @@ class UNREAL(StatefulPPO):
         n_sequences: int = 4,
         sequence_length: int = 20,
         n_reward_samples: int = 16,
-        learning_rate: ScheduleLike = 1e-3,
+        learning_rate: ScheduleLike = 5e-4,
         n_steps: int = 256,
         batch_size: int = 256,
         gamma: float = 0.98,
