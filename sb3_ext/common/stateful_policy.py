@@ -11,7 +11,13 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution, make_proba_distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, create_mlp
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    NatureCNN,
+    create_mlp,
+)
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
@@ -78,8 +84,9 @@ class StatefulPolicy(BasePolicy):
         )
         self.net_arch, self.activation_fn = list(net_arch), activation_fn or (nn.ReLU if has_image else nn.Tanh)
         self.features_extractor = self.make_features_extractor()
-        # As in PPO. With torch's own weights, a CNN's features hardly differ from one picture to the next.
-        self.features_extractor.apply(partial(ActorCriticPolicy.init_weights, gain=2**0.5))
+        # With torch's own weights, a CNN's features hardly differ between pictures. A user's extractor may be pretrained.
+        if self.features_extractor_class in (NatureCNN, CombinedExtractor):
+            self.features_extractor.apply(partial(ActorCriticPolicy.init_weights, gain=2**0.5))
         self.action_dist = make_proba_distribution(action_space)
         # The number of means or logits that describe one distribution over actions.
         self.n_action_parameters = spaces.flatdim(action_space)
