@@ -3,6 +3,9 @@ VENV ?= .venv
 # The version that the published figures were measured with. Any torch that pyproject.toml admits will do.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+# Compiling every installed module takes minutes, so each is compiled and cached when it is first imported.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test
 
@@ -19,10 +22,10 @@ test: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@

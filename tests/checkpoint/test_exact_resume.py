@@ -86,7 +86,7 @@ def test_a_signal_to_the_whole_process_group_with_subprocess_environments(name, 
     result = python("-m", "sb3_ext.cli", *arguments, check=False)
     assert result.returncode == exit_code, result.stderr
     assert f"{name}: saved step 56" in result.stdout
-    python("-m", "sb3_ext.cli", "resume", "logs/sac/Pendulum-v1_1")
+    sb3_ext("resume", "logs/sac/Pendulum-v1_1")
     sb3_ext(*arguments)
     assert differences(final("sac", 1), final("sac", 2)) == []
 

@@ -25,7 +25,8 @@ def score(model, env):
 
 @pytest.mark.parametrize("algo", ["hmbsac", "mbsac"])
 def test_point_is_learned_from_imagined_data_alone(algo):
-    run = train(algo, "SB3Ext/Point-v0", "-n", 300, "--hyperparams", "real_ratio:0", "gradient_steps:50")
+    # The random episodes must start from all round the circle, as the scored ones do.
+    run = train(algo, "SB3Ext/Point-v0", "--hyperparams", "real_ratio:0", "learning_starts:800", "gradient_steps:50")
     # Standing still scores -100, and the best policy about -2.4.
     assert score(ALGORITHMS[algo].cls.load(run / "SB3Ext-Point-v0.zip"), "SB3Ext/Point-v0") > -10
 

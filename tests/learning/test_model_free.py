@@ -14,6 +14,7 @@ from sb3_ext.envs.wrappers import ReverseAction, ReverseObservation
 from sb3_ext.feudal.views import play_with_goals
 from sb3_ext.option_critic.usage import OptionUsage
 from sb3_ext.zoo.saved_runs import load_run
+from tests.learning.stopping import StopAtReturn, stop_at
 from tests.learning.test_hmbsac import score, train
 from tests.support import constant
 
@@ -25,7 +26,7 @@ def trained(algo, env, n_steps, *hyperparams):
 
 def test_gail_learns_pendulum_from_the_learned_reward_alone():
     # A random policy scores about -1,200, and the expert -157.
-    assert evaluate_policy(*trained("gail", "Pendulum-v1", 130_000, "pretrain_steps:0"), 20)[0] > -500
+    assert evaluate_policy(*trained("gail", "Pendulum-v1", 200_000, "pretrain_steps:0", stop_at(-350, 32)), 20)[0] > -500
 
 
 @pytest.mark.parametrize("algo", ["option_critic", "option_ppo"])
@@ -45,23 +46,23 @@ def test_feudal_carries_the_cue_in_its_goals():
 
 
 def test_metricrl_learns_pendulum():
-    assert evaluate_policy(*trained("metricrl", "Pendulum-v1", 100_000), 20)[0] > -600
+    assert evaluate_policy(*trained("metricrl", "Pendulum-v1", 320_000, stop_at(-420, 32)), 20)[0] > -600
 
 
 def test_rainbow_learns_cartpole():
-    assert evaluate_policy(*trained("rainbow", "CartPole-v1", 16_000), 10)[0] > 150
+    assert evaluate_policy(*trained("rainbow", "CartPole-v1", 50_000, stop_at(250, 4)), 10)[0] > 150
 
 
 def test_pnn_learns_a_second_task_and_keeps_the_first():
-    _, first = trained("pnn", "CartPole-v1", 5000)
+    _, first = trained("pnn", "CartPole-v1", 20_000, stop_at(150, 4))
     model = ALGORITHMS["pnn"].cls.load("logs/pnn/CartPole-v1_1/CartPole-v1.zip")
     model.add_task(make_vec_env("CartPole-v1", 4, wrapper_class=lambda env: ReverseAction(ReverseObservation(env))))
-    assert evaluate_policy(model.learn(5000), model.env, 8)[0] > 100
+    assert evaluate_policy(model.learn(20_000, StopAtReturn(150, 4)), model.env, 8)[0] > 100
     assert evaluate_policy(SimpleNamespace(predict=partial(model.predict, task=0)), first, 8)[0] > 100
 
 
 def test_unreal_learns_cartpole():
-    assert evaluate_policy(*trained("unreal", "CartPole-v1", 12_000), 10)[0] > 150
+    assert evaluate_policy(*trained("unreal", "CartPole-v1", 60_000, stop_at(200, 10)), 10)[0] > 150
 
 
 def test_residual_sac_repairs_its_controller():
