@@ -54,7 +54,7 @@ SB3Ext/SparsePendulum-v0:
   n_rollouts: 600
   rollout_n_steps: 3
 
-# Measured, and not dependable.
+# Measured. Reward and termination are learned.
 MountainCarContinuous-v0:
   <<: *small
   n_timesteps: 2500

@@ -51,12 +51,14 @@ class Imagination:
             next_obs, reward = next_obs + reach[:, :-1] * eta, reward + reach[:, -1]
         next_obs = next_obs.clamp(*self._obs_bounds)
 
-        if self.reward_fn is not None:
-            reward = self._ask("reward_fn", obs, real_action, next_obs)
         if self.termination_fn is not None:
             terminated = self._ask("termination_fn", obs, real_action, next_obs)
         else:
             terminated = self.world.terminates(real_action, next_obs).float()
+        if self.reward_fn is not None:
+            reward = self._ask("reward_fn", obs, real_action, next_obs)
+        else:
+            reward = reward + self.world.terminal_bonus * terminated
         return Transitions(obs, action, reward, next_obs, terminated), prediction.epistemic_std
 
     def _ask(self, name: str, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:

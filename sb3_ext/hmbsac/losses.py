@@ -109,3 +109,16 @@ def fit_temperature(z_scores: Tensor) -> Tensor:
     # Quantiles carry all that the score needs, so its cost does not follow n.
     quantiles = z_scores.abs().quantile(th.linspace(0.001, 0.999, 500, device=z_scores.device))
     return candidates[calibration_score(quantiles / candidates[:, None]).argmin()]
+
+
+def terminal_bonus(rewards: Tensor, terminated: Tensor) -> Tensor:
+    """What terminating pays beyond an ordinary step, on average, from (n,) of each.
+
+    It is 0 unless it exceeds the whole spread of the ordinary rewards. A smaller difference may be due to the states,
+    and a penalty does no harm when it is smeared over them.
+    """
+    final, ordinary = rewards[terminated > 0], rewards[terminated == 0]
+    if len(final) == 0 or len(ordinary) == 0:
+        return rewards.new_zeros(())
+    bonus = final.mean() - ordinary.mean()
+    return bonus * (bonus > ordinary.max() - ordinary.min())

@@ -220,8 +220,10 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
                 world.dynamics.default_learning_rate if self.model_learning_rate is None else self._now("model_learning_rate")
             )
             self.model_optimizer.param_groups[0]["lr"] = rate
-            world.observe(real.latest(self._steps_since_fit if world.n_fits > 0 else len(real)))
             train, holdout = real.split(self.holdout_ratio, MAX_FIT_DATA)
+            everything = Transitions(*map(th.cat, zip(train, holdout, strict=True)))
+            world.fit_terminal_bonus(everything)
+            world.observe(real.latest(self._steps_since_fit if world.n_fits > 0 else len(real)))
             figures = world.fit(
                 self.model_optimizer,
                 train,
@@ -233,7 +235,6 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
                 calibrate=self.calibrate,
             )
             if self.termination_fn is None:
-                everything = Transitions(*map(th.cat, zip(train, holdout, strict=True)))
                 world.fit_termination(self.termination_optimizer, everything, self.model_gradient_steps, self.model_batch_size)
         for name, value in figures.items():
             self.logger.record(f"model/{name}", value)

@@ -23,12 +23,16 @@ INPUT_LIMIT = 50.0
 class WorldModel(nn.Module):
     """Maps (s, a) to (s' - s, r), with s in the environment's units and a in [-1, 1].
 
+    r leaves out ``terminal_bonus``. A network would smear such a jump over the states before the end, and the agent
+    would linger there to be paid again and again.
+
     :param normalize_inputs: Standardise each input by the data, or not, or divide it by the fixed scale in this list.
     :param normalize_targets: The same for each target, the reward included.
     :param kwargs: Arguments of ``Ensemble`` or ``SparseGP``.
     """
 
     temperature: Tensor
+    terminal_bonus: Tensor
     n_fits: Tensor
     n_fitted_on: Tensor
     visited: Tensor
@@ -48,6 +52,7 @@ class WorldModel(nn.Module):
         self.target_scaler = Scaler(obs_dim + 1, normalize_targets, "normalize_targets")
         self.termination = TerminationModel(obs_dim + action_dim)
         self.register_buffer("temperature", th.ones(()))
+        self.register_buffer("terminal_bonus", th.zeros(()))
         self.register_buffer("n_fits", th.zeros((), dtype=th.int64))
         # The size of the last fit's data and a sample of its states, for a warm start without the replay buffer.
         self.register_buffer("n_fitted_on", th.zeros((), dtype=th.int64))
@@ -57,14 +62,18 @@ class WorldModel(nn.Module):
         inputs = self.input_scaler(th.cat([obs, action], dim=1))
         return inputs.clamp_(-INPUT_LIMIT, INPUT_LIMIT) if self.input_scaler.running else inputs
 
+    def _targets(self, data: Transitions) -> Tensor:
+        reward = data.reward - self.terminal_bonus * data.terminated
+        return th.cat([data.next_obs - data.obs, reward[:, None]], dim=1)
+
     def _dataset(self, data: Transitions, learn_reward: bool) -> dynamics.Dataset:
-        targets = self.target_scaler(_targets(data))
+        targets = self.target_scaler(self._targets(data))
         return dynamics.Dataset(self._inputs(data.obs, data.action), targets if learn_reward else targets[:, :-1])
 
     def observe(self, data: Transitions) -> None:
         """Add new transitions to the scalers."""
         self.input_scaler.update(th.cat([data.obs, data.action], dim=1))
-        self.target_scaler.update(_targets(data))
+        self.target_scaler.update(self._targets(data))
 
     def fit(
         self,
@@ -101,6 +110,9 @@ class WorldModel(nn.Module):
             "temperature": float(self.temperature),
         }
 
+    def fit_terminal_bonus(self, data: Transitions) -> None:
+        self.terminal_bonus.copy_(losses.terminal_bonus(data.reward, data.terminated))
+
     def fit_termination(self, optimizer: th.optim.Optimizer, data: Transitions, n_steps: int, batch_size: int) -> None:
         self.termination.fit(optimizer, self._inputs(data.next_obs, data.action), data.terminated, n_steps, batch_size)
 
@@ -115,10 +127,6 @@ class WorldModel(nn.Module):
 
     def terminates(self, action: Tensor, next_obs: Tensor) -> Tensor:
         return self.termination(self._inputs(next_obs, action))
-
-
-def _targets(data: Transitions) -> Tensor:
-    return th.cat([data.next_obs - data.obs, data.reward[:, None]], dim=1)
 
 
 def _make_dynamics(model_type: str, n_inputs: int, n_outputs: int, kwargs: dict[str, Any]) -> dynamics.Dynamics:

@@ -46,6 +46,29 @@ def test_rollouts_end_where_they_terminate():
     assert len(imagination.rollouts(th.full((5, 2), 9.0), 3)[0].obs) == 5
 
 
+class Prize(gym.Wrapper):
+    """Passing x = 0.5 ends the episode and pays 100. Nothing else pays."""
+
+    def reset(self, **kwargs):
+        self.env.reset(**kwargs)
+        self.unwrapped.position = np.array([0.45, 0])
+        return np.float32([0.45, 0]), {}
+
+    def step(self, action):
+        obs, _, _, truncated, info = self.env.step(action)
+        return obs, 100.0 * (obs[0] > 0.5), bool(obs[0] > 0.5), truncated, info
+
+
+def test_a_prize_for_ending_is_imagined_on_the_last_step_and_not_near_it():
+    settings = dict(learning_starts=299, buffer_size=300, model_gradient_steps=200, model_learning_rate=0.01, seed=0)
+    env = Prize(gym.make("SB3Ext/Point-v0", max_episode_steps=5))
+    model = tiny("mbsac", env, termination_fn=lambda obs, action, next_obs: next_obs[:, 0] > 0.5, **settings).learn(300)
+    with th.no_grad():
+        step, _ = model._imagination().step(th.tensor([0.45, 0]).expand(41, 2), th.linspace(-1, 1, 41)[:, None].expand(41, 2))
+    assert 0 < step.terminated.sum() < 41
+    assert_close(step.reward, 100 * step.terminated, atol=1, rtol=0)
+
+
 def test_n_step_transitions_end_at_the_state_that_their_rewards_lead_to():
     imagined, _ = with_mock_model("mbsac").rollouts(th.zeros(1, 2), 3, n_steps=2, gamma=0.5)
     assert (imagined.obs[:, 0].tolist(), imagined.next_obs[:, 0].tolist()) == ([0, 1, 2], [2, 3, 3])

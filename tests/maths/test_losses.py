@@ -99,3 +99,17 @@ def test_fixed_scales_ignore_the_data():
     scaler = Scaler(2, [1, 8])
     scaler.update(th.randn(9, 2))
     assert scaler(T([[3.0, 4.0]])).tolist() == [[3, 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "terminated", "bonus"),
+    [
+        ([-1, -3, 98, 102], [0, 0, 1, 1], 102),
+        ([1, 1, -100], [0, 0, 1], 0),
+        ([0, 4, 5], [0, 0, 1], 0),
+        ([5, 7], [0, 0], 0),
+        ([5, 7], [1, 1], 0),
+    ],
+)
+def test_terminal_bonus(rewards, terminated, bonus):
+    assert losses.terminal_bonus(th.tensor(rewards).float(), th.tensor(terminated).float()) == bonus
