@@ -11,7 +11,10 @@ default: &default
 # Measured.
 Pendulum-v1:
   <<: *default
+  n_timesteps: 480000
   temperature: 3
+  # At a constant bound, the return swings by some 100 to the end.
+  max_kl: piecewise_0.3:0.03_1:0.001
 
 # Measured.
 InvertedPendulum-v5: &balance

@@ -43,7 +43,7 @@ class MetricRL(ExtOnPolicy):
     :param temperature: τ: an expert's reach falls off as exp(−τ · distance²).
     :param distance_scale: What each dimension is divided by in that distance: a number, one for each dimension, or
         "auto" for √n times its deviation in the first rollout.
-    :param max_kl: The bound on each iteration's change of the policy.
+    :param max_kl: The bound on each iteration's change of the policy, or its schedule.
     :param entropy_decay: Once the entropy has halved, its floor falls by this much in each iteration.
     :param swap: On every second iteration, move centres to states where they tell the experts apart better.
     :param delete: On those iterations, replace experts that the policy can do without.
@@ -64,7 +64,7 @@ class MetricRL(ExtOnPolicy):
         n_experts: int = 10,
         temperature: float = 1.0,
         distance_scale: float | Sequence[float] | str = "auto",
-        max_kl: float = 0.03,
+        max_kl: ScheduleLike = 0.03,
         entropy_decay: float = 0.0075,
         swap: bool = True,
         delete: bool = True,
@@ -155,6 +155,11 @@ class MetricRL(ExtOnPolicy):
         self._n_updates += 1
         self._log(samples, anchor, n_swapped, n_deleted)
 
+    @property
+    def _kl_bound(self) -> float:
+        # A schedule may end at 0, where the projections have no gradient.
+        return max(self._now("max_kl"), losses.SLACK)
+
     def _flat(self, array: np.ndarray) -> Tensor:
         return th.as_tensor(array, dtype=th.float32, device=self.device).reshape(self.n_steps * self.n_envs, -1)
 
@@ -197,7 +202,7 @@ class MetricRL(ExtOnPolicy):
     def _move_centres(self, samples: Samples, anchor: Anchor) -> tuple[int, int]:
         """The numbers of experts swapped and deleted."""
         policy, scale = self.policy, self.policy.distance_scale
-        search, n_swapped, n_deleted = CentreSearch(samples.states / scale, anchor, self.temperature, self.max_kl), 0, 0
+        search, n_swapped, n_deleted = CentreSearch(samples.states / scale, anchor, self.temperature, self._kl_bound), 0, 0
         if self.swap:
             experts, rows, self._swap_size = search.swap(
                 policy.centres / scale, policy.mixture, self._swap_size, self.n_proposals
@@ -219,7 +224,7 @@ class MetricRL(ExtOnPolicy):
 
     def _improve(self, samples: Samples, anchor: Anchor, min_entropy: float | None, hold_weights: bool) -> None:
         """Ascend the surrogate through the projections, and then project once on all the data."""
-        policy, optimizer = self.policy, self.policy.expert_optimizer
+        policy, optimizer, max_kl = self.policy, self.policy.expert_optimizer, self._kl_bound
         for group, name in zip(optimizer.param_groups, RATES, strict=True):
             group["lr"] = self._now(name)
         phi, old = policy.closeness(samples.states), Mixture(*(parameter.detach().clone() for parameter in policy.mixture))
@@ -227,17 +232,17 @@ class MetricRL(ExtOnPolicy):
         old_log_prob, start = losses.log_density(samples.actions, *anchor), losses.mixture_mean(phi, old.weights, old.actions)
         for rows in self._minibatches(self.n_epochs):
             some_phi, some_anchor = phi[rows], anchor._replace(mean=anchor.mean[rows])
-            if hold_weights and losses.mean_kl(start[rows], some_anchor) >= self.max_kl:
+            if hold_weights and losses.mean_kl(start[rows], some_anchor) >= max_kl:
                 # On these states, moving the centres has used up the bound.
                 continue
-            weights, actions, log_std = losses.project(some_phi, new, old, some_anchor, self.max_kl, min_entropy)
+            weights, actions, log_std = losses.project(some_phi, new, old, some_anchor, max_kl, min_entropy)
             log_prob = losses.log_density(samples.actions[rows], losses.mixture_mean(some_phi, weights, actions), log_std)
             optimizer.zero_grad()
             (-((log_prob - old_log_prob[rows]).exp() * samples.advantages[rows]).mean()).backward()
             optimizer.step()
         with th.no_grad():
             for parameter, value in zip(
-                policy.mixture, losses.project(phi, new, old, anchor, self.max_kl, min_entropy), strict=True
+                policy.mixture, losses.project(phi, new, old, anchor, max_kl, min_entropy), strict=True
             ):
                 parameter.copy_(value)
         if min_entropy is not None:

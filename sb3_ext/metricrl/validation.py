@@ -22,8 +22,8 @@ def check_settings(model: Any) -> None:
     require_integers(model, 1, "n_proposals", "critic_epochs", "n_steps")
     require_booleans(model, "swap", "delete")
     require_between("entropy_decay", model.entropy_decay, 0, math.inf)
-    for name in ("temperature", "max_kl"):
-        require_between(name, getattr(model, name), 1e-9, math.inf)
+    require_between("temperature", model.temperature, 1e-9, math.inf)
+    require_between("max_kl", make_schedule(model.max_kl, "max_kl")(1), 1e-9, math.inf)
     for name in RATES:
         require_between(name, make_schedule(getattr(model, name), name)(1), 0, math.inf)
     if model.n_steps * model.n_envs < model.n_experts:

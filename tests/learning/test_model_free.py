@@ -46,7 +46,7 @@ def test_feudal_carries_the_cue_in_its_goals():
 
 
 def test_metricrl_learns_pendulum():
-    assert evaluate_policy(*trained("metricrl", "Pendulum-v1", 320_000, stop_at(-420, 32)), 20)[0] > -600
+    assert evaluate_policy(*trained("metricrl", "Pendulum-v1", 480_000, stop_at(-420, 32)), 20)[0] > -600
 
 
 def test_rainbow_learns_cartpole():

@@ -137,6 +137,14 @@ def test_bad_settings(settings, message):
         tiny("metricrl", **settings)
 
 
+def test_max_kl_follows_a_schedule_down_to_zero():
+    model, changes = tiny("metricrl", max_kl="piecewise_0.5:0.05_0.6:0", action_learning_rate=1), []
+    train = model.train
+    model.train = lambda: train() or changes.append(model.logger.name_to_value["train/kl"])
+    model.learn(100)
+    assert max(changes[:5]) > 0.01 and np.max(changes[5:]) < 1e-5
+
+
 def test_frames_stacked_on_normalisation_are_refused():
     with pytest.raises(ValueError, match="beneath frame stacking"):
         tiny("metricrl", VecFrameStack(VecNormalize(make_vec_env("Pendulum-v1")), 2)).learn(10)
