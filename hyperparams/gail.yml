@@ -28,7 +28,7 @@ Acrobot-v1:
   <<: *default
   n_timesteps: 60000
 
-# Measured. Little noise and small steps keep what cloning has learned.
+# Measured. Little noise, small steps and more cloning keep what cloning has learned.
 Hopper-v5:
   <<: *default
   n_timesteps: 250000
@@ -40,4 +40,5 @@ Hopper-v5:
   learning_rate: lin_0.0002_0.00001
   gradient_penalty: 1
   discriminator_steps: 50
+  cloning_steps: 50
   policy_kwargs: dict(log_std_init=-2.3, activation_fn=nn.ReLU)

@@ -9,5 +9,6 @@ save_freq: 100000
 hyperparams: {demonstrations: demos/hopper.npz}
 variants:
   "":
+  no_cloning_steps: {hyperparams: {cloning_steps: 0}}
   # Evaluated on its first step, before any update but cloning's.
   cloning_alone: {n_timesteps: 8, eval_freq: 8, hyperparams: {n_steps: 1, batch_size: 8}}

@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common import views
 from sb3_ext.gail import gail
-from sb3_ext.gail.cloning import clone_behaviour
+from sb3_ext.gail.cloning import pretrain
 from tests.support import ROOT, sb3_ext, zoo
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,7 +29,7 @@ def examples(page):
 def tiny_sizes(monkeypatch):
     setup = BaseAlgorithm._setup_learn
     monkeypatch.setattr(BaseAlgorithm, "_setup_learn", lambda self, steps, *rest: setup(self, min(steps, 110), *rest))
-    monkeypatch.setattr(gail, "clone_behaviour", lambda *arguments: clone_behaviour(*arguments[:-1], 2))
+    monkeypatch.setattr(gail, "pretrain", lambda *arguments: pretrain(*arguments[:-1], 2))
     monkeypatch.setattr(views, "MAX_EPISODE_STEPS", 30)
 
 

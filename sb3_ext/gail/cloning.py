@@ -1,4 +1,4 @@
-"""Behaviour cloning, as a start for the policy."""
+"""Behaviour cloning, to start the policy and to keep it near the expert."""
 
 import numpy as np
 import torch as th
@@ -16,14 +16,21 @@ N_NORMALIZER_SAMPLES = 2048
 NORMALIZER_WEIGHT = 1_000_000
 
 
-def clone_behaviour(policy: ActorCriticPolicy, expert: Demonstrations, pipeline: ObservationPipeline, n_steps: int) -> None:
+def pretrain(policy: ActorCriticPolicy, expert: Demonstrations, pipeline: ObservationPipeline, n_steps: int) -> None:
+    """Scale the observations by the expert's, and clone."""
+    rows = np.random.randint(len(expert), size=N_NORMALIZER_SAMPLES)
+    pipeline.fit_normalizers(expert.observations, expert.ages, rows, NORMALIZER_WEIGHT)
+    clone_behaviour(policy, expert, pipeline, n_steps, LEARNING_RATE)
+
+
+def clone_behaviour(
+    policy: ActorCriticPolicy, expert: Demonstrations, pipeline: ObservationPipeline, n_steps: int, learning_rate: float
+) -> None:
     """Raise the likelihood of the expert's actions."""
     assert expert.actions is not None
     ages = expert.ages
-    rows = np.random.randint(len(expert), size=N_NORMALIZER_SAMPLES)
-    pipeline.fit_normalizers(expert.observations, ages, rows, NORMALIZER_WEIGHT)
     # The noise stays as it was set: fitted to a deterministic expert, it would leave PPO nothing to explore with.
-    optimizer = th.optim.Adam([p for name, p in policy.named_parameters() if name != "log_std"], LEARNING_RATE)
+    optimizer = th.optim.Adam([p for name, p in policy.named_parameters() if name != "log_std"], learning_rate)
     policy.set_training_mode(True)
     for _ in range(n_steps):
         rows = np.random.randint(len(expert), size=BATCH_SIZE)

@@ -21,7 +21,7 @@ from sb3_ext.common.spaces import Batch, length, map_parts, take
 from sb3_ext.demonstrations.data import Demonstrations
 from sb3_ext.demonstrations.loading import DemonstrationsLike, describe, lasting_name, load_demonstrations
 from sb3_ext.gail import losses
-from sb3_ext.gail.cloning import clone_behaviour
+from sb3_ext.gail.cloning import clone_behaviour, pretrain
 from sb3_ext.gail.discriminator import Discriminator, Steps
 from sb3_ext.gail.rollouts import RawRollout
 
@@ -38,6 +38,7 @@ class GAIL(ExtOnPolicy, PPO):
     :param state_only: The discriminator sees no actions, and the demonstrations need none.
     :param gradient_penalty: Its weight in the discriminator's loss.
     :param pretrain_steps: Gradient steps of behaviour cloning before the first rollout, if there are actions.
+    :param cloning_steps: More of them after each PPO update, at its learning rate, so that it doesn't undo the cloning.
     :param discriminator_steps: The discriminator's gradient steps after each rollout.
     :param discriminator_batch_size: Samples from each side in one of them.
     :param discriminator_kwargs: ``net_arch`` and ``activation_fn``.
@@ -56,6 +57,7 @@ class GAIL(ExtOnPolicy, PPO):
         state_only: bool = False,
         gradient_penalty: float = 10.0,
         pretrain_steps: int = 2000,
+        cloning_steps: int = 0,
         discriminator_learning_rate: ScheduleLike = 1e-3,
         discriminator_steps: int = 20,
         discriminator_batch_size: int = 256,
@@ -73,6 +75,7 @@ class GAIL(ExtOnPolicy, PPO):
         self.state_only = state_only
         self.gradient_penalty = gradient_penalty
         self.pretrain_steps = pretrain_steps
+        self.cloning_steps = cloning_steps
         self.discriminator_learning_rate = discriminator_learning_rate
         self.discriminator_steps = discriminator_steps
         self.discriminator_batch_size = discriminator_batch_size
@@ -107,7 +110,7 @@ class GAIL(ExtOnPolicy, PPO):
             self.discriminator_kwargs, list(inspect.signature(Discriminator).parameters)[2:], "discriminator_kwargs"
         )
         require_booleans(self, "absorbing_states", "state_only")
-        require_integers(self, 0, "pretrain_steps", "discriminator_steps")
+        require_integers(self, 0, "pretrain_steps", "cloning_steps", "discriminator_steps")
         require_integers(self, 1, "discriminator_batch_size")
         require_between("gradient_penalty", self.gradient_penalty, 0, math.inf)
         if self.absorbing_states and self.gamma == 1:
@@ -124,6 +127,8 @@ class GAIL(ExtOnPolicy, PPO):
             expert = load_demonstrations(self.demonstrations, self.env)
             if expert.actions is None and not self.state_only:
                 raise ValueError(f"{describe(self.demonstrations)}: it has no actions. To learn without, set state_only=True.")
+            if expert.actions is None and self.cloning_steps > 0:
+                raise ValueError(f"{describe(self.demonstrations)}: it has no actions to clone. Set cloning_steps=0.")
             self._expert = expert, self.demonstrations
         return self._expert[0]
 
@@ -138,7 +143,7 @@ class GAIL(ExtOnPolicy, PPO):
         assert self.env is not None, "Training needs an environment: pass one to load, or call set_env."
         expert = self._expert_data()
         if not self._is_pretrained and self.pretrain_steps > 0 and expert.actions is not None:
-            clone_behaviour(self.policy, expert, ObservationPipeline(self.env), self.pretrain_steps)
+            pretrain(self.policy, expert, ObservationPipeline(self.env), self.pretrain_steps)
         self._is_pretrained = True
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
 
@@ -153,6 +158,10 @@ class GAIL(ExtOnPolicy, PPO):
         self._train_discriminator(self._expert_data(), self._rollout)
         self._replace_rewards(self._rollout)
         super().train()
+        if self.cloning_steps > 0:
+            assert self.env is not None
+            rate = self.lr_schedule(self._current_progress_remaining)
+            clone_behaviour(self.policy, self._expert_data(), ObservationPipeline(self.env), self.cloning_steps, rate)
 
     def _train_discriminator(self, *sources: Demonstrations | RawRollout) -> None:
         sides = [Steps(s.observations, s.actions, int(s.terminations.sum()) * self.absorbing_states) for s in sources]

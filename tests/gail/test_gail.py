@@ -86,6 +86,8 @@ def test_demonstrations_without_actions_need_state_only():
     states = {"observations": random_demonstrations("Pendulum-v1")["observations"]}
     with pytest.raises(ValueError, match=r"no actions.*state_only=True"):
         tiny("gail", demonstrations=states)
+    with pytest.raises(ValueError, match="no actions to clone"):
+        tiny("gail", demonstrations=states, state_only=True, cloning_steps=1)
     model = tiny("gail", demonstrations=states, state_only=True).learn(20)
     assert model.predict_reward([1, 0, 0]) == model.predict_reward([1, 0, 0], [2]) != model.predict_reward([0, 1, 0])
 
@@ -129,6 +131,17 @@ def test_cloning_happens_once_and_holds_under_normalisation():
     assert (model.policy.log_std == 0).all()
     before = snapshot(model)
     assert not any("action_net" in name for name in differences(before, model.learn(10)))
+
+
+def test_cloning_steps_hold_the_policy_to_the_expert_while_ppo_trains():
+    obs = np.random.default_rng(0).uniform(0.6, 1, (200, 3))
+    data = {"observations": obs, "actions": 2 * (obs[:, :2] - 0.8)}
+
+    def error(steps):
+        model = tiny("gail", ToyEnv(), demonstrations=data, pretrain_steps=0, cloning_steps=steps, learning_rate=0.01)
+        return np.abs(model.learn(30).predict(obs, deterministic=True)[0] - data["actions"]).mean()
+
+    assert error(100) < 0.06 < error(0)
 
 
 @pytest.mark.parametrize(
