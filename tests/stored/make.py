@@ -13,8 +13,12 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 
+from sb3_ext import HMBSAC
 from sb3_ext._registry import ALGORITHMS
+from sb3_ext.common.schedules import CosineSchedule, ExponentialSchedule, PiecewiseSchedule
 from sb3_ext.demonstrations import record_demonstrations
+from sb3_ext.envs import sparse_pendulum
+from sb3_ext.hmbsac import termination_fns
 from tests.algorithms import CONTRACTS, tiny, tiny_flags
 from tests.support import sb3_ext
 
@@ -35,6 +39,34 @@ def save_model(name):
         model.export(FOLDER / "rules.json")
     model.save(FOLDER / name)
     np.save(FOLDER / name, model.predict(observations(model), deterministic=True)[0])
+
+
+def models_that_name_classes():
+    """Between them and the plain models, every class or function of ours whose module path can be in a saved file."""
+    schedules = dict(
+        learning_rate=CosineSchedule(1e-3, 1e-4),
+        beta=ExponentialSchedule(1, 0.1),
+        real_ratio=PiecewiseSchedule([(0, 0.5), (1, 0.1)]),
+    )
+    functions = dict(termination_fn=termination_fns.never, reward_fn=sparse_pendulum.reward)
+    return {
+        "hmbsac_schedules": lambda: tiny("hmbsac", start_state_fn=sparse_pendulum.start_states, **schedules, **functions),
+        "hmbsac_gp": lambda: tiny("hmbsac", model_type="gp", model_kwargs=dict(n_inducing=4)),
+        "hmbsac_defaults": lambda: HMBSAC("MlpPolicy", "Pendulum-v1", model_kwargs=dict(net_arch=[4]), seed=0),
+    }
+
+
+def save_named_classes():
+    for name, build in models_that_name_classes().items():
+        if not (FOLDER / f"{name}.zip").exists():
+            model = build().learn(40)
+            model.save(FOLDER / name)
+            np.save(FOLDER / name, model.predict(observations(model), deterministic=True)[0])
+    if not (FOLDER / "hmbsac_policy.pth").exists():
+        HMBSAC.load(FOLDER / "hmbsac").policy.save(FOLDER / "hmbsac_policy.pth")
+    for name in ("rainbow", "option_critic"):
+        if not (FOLDER / f"{name}_buffer.pkl").exists():
+            tiny(name, buffer_size=50).learn(40).save_replay_buffer(FOLDER / f"{name}_buffer.pkl")
 
 
 def save_run():
@@ -64,6 +96,7 @@ if __name__ == "__main__":
         for name in ALGORITHMS:
             if not (FOLDER / f"{name}.zip").exists():
                 save_model(name)
+        save_named_classes()
         if not list(FOLDER.glob("*.ckpt")):
             save_run()
         if not (FOLDER / "swept").exists():
