@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from sb3_ext import _moved  # noqa: F401
 from sb3_ext import envs as _envs  # noqa: F401
 from sb3_ext._registry import ALGORITHMS as _ALGORITHMS
 

@@ -10,8 +10,8 @@ from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.hmbsac.imagination import Imagination
 from sb3_ext.hmbsac.mbsac import MBSAC
 from sb3_ext.hmbsac.policies import HMBSACPolicy
-from sb3_ext.hmbsac.transitions import RealData
 from sb3_ext.hmbsac.validation import check_schedule
+from sb3_ext.offpolicy.transitions import RealData
 
 
 class HMBSAC(MBSAC):

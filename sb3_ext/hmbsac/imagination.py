@@ -7,11 +7,11 @@ from typing import Any
 import torch as th
 from torch import Tensor
 
-from sb3_ext.hmbsac.losses import n_step_returns
-from sb3_ext.hmbsac.observations import Normalizer
+from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.hmbsac.policies import MBSACPolicy
-from sb3_ext.hmbsac.transitions import Transitions
-from sb3_ext.hmbsac.world_model import WorldModel
+from sb3_ext.offpolicy.losses import n_step_returns
+from sb3_ext.offpolicy.observations import Normalizer
+from sb3_ext.offpolicy.transitions import Transitions
 
 # Rows imagined at once: enough to fill the matrix products, few enough to stay in a CPU's cache.
 CPU_CHUNK = 1024

@@ -17,16 +17,16 @@ from sb3_ext.common.arguments import FunctionLike, resolve_function
 from sb3_ext.common.base import ExtAlgorithm
 from sb3_ext.common.safeguards import OffPolicySafeguards
 from sb3_ext.common.schedules import ScheduleLike
-from sb3_ext.hmbsac.adam import adam_state
-from sb3_ext.hmbsac.compiler import MIN_UPDATES_TO_COMPILE, UpdateRunner
 from sb3_ext.hmbsac.imagination import Imagination
-from sb3_ext.hmbsac.observations import Normalizer, ObservationLayout
+from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.hmbsac.policies import MBSACPolicy
 from sb3_ext.hmbsac.start_states import given_states, missing_data, visited_states
-from sb3_ext.hmbsac.transitions import RealData, Transitions, agent_batches, mixed_batches
-from sb3_ext.hmbsac.update import Learner, Structure
 from sb3_ext.hmbsac.validation import check_model, check_settings, initial_ent_coef
-from sb3_ext.hmbsac.world_model import WorldModel
+from sb3_ext.offpolicy.adam import adam_state
+from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, UpdateRunner
+from sb3_ext.offpolicy.observations import Normalizer, ObservationLayout
+from sb3_ext.offpolicy.transitions import RealData, Transitions, agent_batches, mixed_batches
+from sb3_ext.offpolicy.update import Learner, Structure
 
 # Batches sampled at once. It bounds memory when ``gradient_steps`` is large.
 BATCHES_AT_ONCE = 32

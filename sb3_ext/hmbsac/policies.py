@@ -12,9 +12,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from sb3_ext.common.arguments import require_booleans, require_integers
-from sb3_ext.hmbsac.losses import squashed_gaussian
-from sb3_ext.hmbsac.networks import MLPFunction, StackedMLP, make_activation
-from sb3_ext.hmbsac.observations import ObservationLayout
+from sb3_ext.offpolicy.losses import squashed_gaussian
+from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP, make_activation
+from sb3_ext.offpolicy.observations import ObservationLayout
 
 
 class MBSACPolicy(BasePolicy):

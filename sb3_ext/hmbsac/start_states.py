@@ -4,9 +4,9 @@ import torch as th
 from torch import Tensor
 
 from sb3_ext.common.arguments import FunctionLike, resolve_function
-from sb3_ext.hmbsac.observations import ObservationLayout
-from sb3_ext.hmbsac.transitions import RealData
-from sb3_ext.hmbsac.world_model import WorldModel
+from sb3_ext.hmbsac.model.world_model import WorldModel
+from sb3_ext.offpolicy.observations import ObservationLayout
+from sb3_ext.offpolicy.transitions import RealData
 
 # A loaded model is refitted once the buffer holds as many transitions as it was fitted on, or this many.
 MIN_REFIT_DATA = 2000

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from sb3_ext.common.views import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
-from sb3_ext.hmbsac import losses
 from sb3_ext.hmbsac.mbsac import MBSAC
+from sb3_ext.hmbsac.model import losses
 
 HORIZON = 25
 

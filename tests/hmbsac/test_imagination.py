@@ -9,9 +9,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
 
 from sb3_ext.hmbsac import termination_fns
-from sb3_ext.hmbsac.losses import Moments
-from sb3_ext.hmbsac.observations import Normalizer
-from sb3_ext.hmbsac.transitions import RealData, mixed_batches
+from sb3_ext.hmbsac.model.losses import Moments
+from sb3_ext.offpolicy.observations import Normalizer
+from sb3_ext.offpolicy.transitions import RealData, mixed_batches
 from tests.algorithms import tiny
 from tests.support import ToyEnv
 

@@ -6,11 +6,11 @@ import pytest
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_ext.hmbsac import dynamics
-from sb3_ext.hmbsac.ensemble import Ensemble
-from sb3_ext.hmbsac.observations import ObservationLayout
-from sb3_ext.hmbsac.transitions import RealData, Transitions
-from sb3_ext.hmbsac.world_model import MODEL_TYPES, WorldModel
+from sb3_ext.hmbsac.model import dynamics
+from sb3_ext.hmbsac.model.ensemble import Ensemble
+from sb3_ext.hmbsac.model.world_model import MODEL_TYPES, WorldModel
+from sb3_ext.offpolicy.observations import ObservationLayout
+from sb3_ext.offpolicy.transitions import RealData, Transitions
 from tests.algorithms import tiny
 from tests.support import differences, vector
 

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from sb3_ext import HMBSAC, MBSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
-from sb3_ext.hmbsac import compiler, mbsac, update
+from sb3_ext.hmbsac import mbsac
+from sb3_ext.offpolicy import compiler, update
 from tests.algorithms import tiny
 from tests.support import SignalAt, ToyEnv, differences, python, snapshot
 

@@ -2,7 +2,7 @@ import pytest
 import torch as th
 from torch.testing import assert_close
 
-from sb3_ext.hmbsac.blas import NARROW, bmm, per_row
+from sb3_ext.offpolicy.blas import NARROW, bmm, per_row
 
 
 @pytest.mark.parametrize(("n_in", "n_out"), [(3, 5), (3, NARROW + 1), (NARROW + 1, 3), (NARROW, NARROW + 1)])

@@ -5,9 +5,10 @@ import torch as th
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from torch.testing import assert_close
 
-from sb3_ext.hmbsac import losses
-from sb3_ext.hmbsac.adam import adam_state, adam_step
-from sb3_ext.hmbsac.scaler import Scaler
+from sb3_ext.hmbsac.model import losses as model_losses
+from sb3_ext.offpolicy import losses
+from sb3_ext.offpolicy.adam import adam_state, adam_step
+from sb3_ext.offpolicy.scaler import Scaler
 
 T = th.tensor
 
@@ -40,30 +41,32 @@ def test_squashed_gaussian_agrees_with_sb3():
 
 
 def test_regression_loss():
-    assert losses.regression_loss(T([1.0, 4.0]), None, T([1.0, 2.0])) == 1
-    assert_close(losses.regression_loss(T([3.0]), T([math.log(4)]), T([1.0])), T(0.5 * (1 + math.log(4))))
+    assert model_losses.regression_loss(T([1.0, 4.0]), None, T([1.0, 2.0])) == 1
+    assert_close(model_losses.regression_loss(T([3.0]), T([math.log(4)]), T([1.0])), T(0.5 * (1 + math.log(4))))
 
 
 def test_log_variance_is_bounded_and_keeps_its_order():
-    bounded = losses.bound_log_variance(T([-1e4, -14.0, -5.0, 3.0, 1e4]))
-    assert_close(bounded[[0, 2, 4]], T([losses.LOG_VARIANCE_MIN, -5.0, losses.LOG_VARIANCE_MAX]), atol=0.01, rtol=0)
+    bounded = model_losses.bound_log_variance(T([-1e4, -14.0, -5.0, 3.0, 1e4]))
+    assert_close(
+        bounded[[0, 2, 4]], T([model_losses.LOG_VARIANCE_MIN, -5.0, model_losses.LOG_VARIANCE_MAX]), atol=0.01, rtol=0
+    )
     assert (bounded.diff() > 0).all()
 
 
 def test_ensemble_moments_are_those_of_the_mixture():
-    moments = losses.ensemble_moments(T([[[1.0]], [[7.0]]]), T([[[2.0]], [[30.0]]]))
+    moments = model_losses.ensemble_moments(T([[[1.0]], [[7.0]]]), T([[[2.0]], [[30.0]]]))
     assert [part.item() for part in (*moments, moments.total_std)] == [4, 3, 4, 5]
 
 
 def test_calibration_score_limits():
-    assert losses.calibration_score(th.randn(20_000)) < 1e-3
-    assert losses.calibration_score(th.full((10,), 100.0)) == pytest.approx(2.85)
-    assert losses.calibration_score(th.zeros(10)) == pytest.approx(2.85)
+    assert model_losses.calibration_score(th.randn(20_000)) < 1e-3
+    assert model_losses.calibration_score(th.full((10,), 100.0)) == pytest.approx(2.85)
+    assert model_losses.calibration_score(th.zeros(10)) == pytest.approx(2.85)
 
 
 @pytest.mark.parametrize("scale", [0.2, 1.0, 4.0])
 def test_temperature_recovers_the_true_scale(scale):
-    assert losses.fit_temperature(scale * th.randn(5000)) == pytest.approx(scale, rel=0.08)
+    assert model_losses.fit_temperature(scale * th.randn(5000)) == pytest.approx(scale, rel=0.08)
 
 
 def test_adam_step_is_pytorchs_adam():
@@ -112,4 +115,4 @@ def test_fixed_scales_ignore_the_data():
     ],
 )
 def test_terminal_bonus(rewards, terminated, bonus):
-    assert losses.terminal_bonus(th.tensor(rewards).float(), th.tensor(terminated).float()) == bonus
+    assert model_losses.terminal_bonus(th.tensor(rewards).float(), th.tensor(terminated).float()) == bonus

@@ -4,8 +4,8 @@ import torch as th
 from torch import Tensor
 
 from sb3_ext.common.arguments import require_integers
-from sb3_ext.hmbsac.dynamics import Dataset, Dynamics
-from sb3_ext.hmbsac.losses import Moments
+from sb3_ext.hmbsac.model.dynamics import Dataset, Dynamics
+from sb3_ext.hmbsac.model.losses import Moments
 
 try:
     import gpytorch

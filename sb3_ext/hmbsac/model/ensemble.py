@@ -7,9 +7,9 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_ext.common.arguments import require_between, require_integers
-from sb3_ext.hmbsac import losses
-from sb3_ext.hmbsac.dynamics import Dataset, Dynamics
-from sb3_ext.hmbsac.networks import MLPFunction, StackedMLP, make_activation
+from sb3_ext.hmbsac.model import losses
+from sb3_ext.hmbsac.model.dynamics import Dataset, Dynamics
+from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP, make_activation
 
 PRIOR_ARCH = (64, 64)
 PRIOR_GAIN = 3.0

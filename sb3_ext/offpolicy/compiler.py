@@ -8,7 +8,7 @@ from typing import Any
 import torch as th
 from torch import Tensor
 
-from sb3_ext.hmbsac.update import sac_update
+from sb3_ext.offpolicy.update import sac_update
 
 # A cold compile takes about a minute of CPU time, and saves about 4 ms an update.
 MIN_UPDATES_TO_COMPILE = 15_000

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch as th
 from torch import Tensor
 
-from sb3_ext.hmbsac import losses
-from sb3_ext.hmbsac.adam import AdamState, adam_step
-from sb3_ext.hmbsac.networks import MLPFunction
+from sb3_ext.offpolicy import losses
+from sb3_ext.offpolicy.adam import AdamState, adam_step
+from sb3_ext.offpolicy.networks import MLPFunction
 
 
 class Batch(NamedTuple):

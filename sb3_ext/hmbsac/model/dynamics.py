@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch as th
 from torch import Tensor, nn
 
-from sb3_ext.hmbsac.losses import Moments
+from sb3_ext.hmbsac.model.losses import Moments
 
 # Gradient steps between two looks at the holdout.
 CHECK_INTERVAL = 50

@@ -8,8 +8,8 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from torch import Tensor
 
 from sb3_ext.common.replay import n_transitions
-from sb3_ext.hmbsac.observations import Normalizer, ObservationLayout
-from sb3_ext.hmbsac.update import Batch
+from sb3_ext.offpolicy.observations import Normalizer, ObservationLayout
+from sb3_ext.offpolicy.update import Batch
 
 
 class Transitions(NamedTuple):

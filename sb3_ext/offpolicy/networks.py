@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_ext.common.arguments import refuse_unknown
-from sb3_ext.hmbsac.blas import bmm, per_row
+from sb3_ext.offpolicy.blas import bmm, per_row
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 

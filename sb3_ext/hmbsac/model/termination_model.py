@@ -4,7 +4,7 @@ import torch as th
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sb3_ext.hmbsac.networks import MLPFunction, StackedMLP
+from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP
 
 
 class TerminationModel(nn.Module):

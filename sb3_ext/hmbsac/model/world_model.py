@@ -7,11 +7,11 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
-from sb3_ext.hmbsac import dynamics, losses
-from sb3_ext.hmbsac.ensemble import Ensemble
-from sb3_ext.hmbsac.scaler import Scaler
-from sb3_ext.hmbsac.termination_model import TerminationModel
-from sb3_ext.hmbsac.transitions import Transitions
+from sb3_ext.hmbsac.model import dynamics, losses
+from sb3_ext.hmbsac.model.ensemble import Ensemble
+from sb3_ext.hmbsac.model.termination_model import TerminationModel
+from sb3_ext.offpolicy.scaler import Scaler
+from sb3_ext.offpolicy.transitions import Transitions
 
 MODEL_TYPES = ("heteroscedastic", "homoscedastic", "deterministic", "gp")
 MAX_HOLDOUT = 2048
@@ -133,7 +133,7 @@ def _make_dynamics(model_type: str, n_inputs: int, n_outputs: int, kwargs: dict[
     refuse_unknown([model_type], MODEL_TYPES, "model_type")
     given: dict[str, Any] = {"n_inputs": n_inputs, "n_outputs": n_outputs}
     if model_type == "gp":
-        from sb3_ext.hmbsac.gp import SparseGP
+        from sb3_ext.hmbsac.model.gp import SparseGP
 
         cls: type[dynamics.Dynamics] = SparseGP
     else:

@@ -1,0 +1,1 @@
+"""The learned model of the environment. It knows nothing of the agent."""
