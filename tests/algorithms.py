@@ -27,7 +27,10 @@ def _first_value(model, obs):
 
 def _sac_value(model, obs):
     obs = th.as_tensor(obs)
-    return model.critic(th.cat([obs, model.policy.sample(obs, deterministic=True)], 1)).mean().item()
+    policy = model.policy
+    action = policy.sample(obs, deterministic=True) * (th.arange(policy.output_dim) < policy.action_dim)
+    output = model.critic(th.cat([policy.view(model._normalizer()).obs(obs), action], 1)).mean()
+    return (policy.value_shift[0] + policy.value_scale[0] * output).item()
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ _MODEL_BASED = Contract(
         rollout_freq=10,
         n_rollouts=11,
         rollout_length=2,
+        gradient_horizon=2,
     ),
     doc_page="hmbsac.md",
     quick_values=dict(learning_rate=0.02, ent_coef=0.0, tau=0.2),

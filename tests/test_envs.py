@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext.envs import sparse_pendulum
 from sb3_ext.envs.four_rooms import CELLS
+from sb3_ext.envs.quad_tank import QuadTankPI
 from sb3_ext.experiments.callbacks import ChangeEnvCallback
 from tests.algorithms import tiny
 
@@ -95,3 +96,29 @@ def test_a_task_changes_for_training_and_evaluation_alike():
     for goal in ((7, 9), (9, 9)):
         model.learn(10, [change, evaluation], reset_num_timesteps=False)
         assert model.env.get_attr("goal") == evaluation.eval_env.get_attr("goal") == [CELLS.index(goal)]
+
+
+def test_quad_tank_rests_at_johanssons_operating_point():
+    """The paper measured 12.4, 12.7, 1.8 and 1.4 cm at 3 V."""
+    env = gym.make("SB3Ext/QuadTank-v0", sensor_noise=0)
+    env.reset(seed=0)
+    for _ in range(200):
+        obs, _, terminated, truncated, _ = env.step(np.float32([3, 3]))
+        if truncated:
+            break
+    assert obs[:4] == pytest.approx([12.4, 12.7, 1.8, 1.4], abs=0.25) and not terminated
+    assert env.step(np.float32([3, 3]))[1] == pytest.approx(-np.square(obs[:2] - obs[4:]).sum(), rel=0.02)
+
+
+def test_quad_tank_overflows_at_a_cost_and_its_pi_does_not():
+    env, controller, costs = gym.make("SB3Ext/QuadTank-v0"), QuadTankPI(), []
+    env.reset(seed=0)
+    ending = next(step for step in (env.step(np.float32([10, 10])) for _ in range(20)) if step[2])
+    assert -10_300 < ending[1] < -10_000
+    for seed in range(100):
+        (obs, _), truncated = env.reset(seed=seed), False
+        controller.reset()
+        while not truncated:
+            obs, reward, _, truncated, _ = env.step(controller(obs))
+            costs.append(-reward)
+    assert sum(costs) / 100 == pytest.approx(75.1, abs=0.1)

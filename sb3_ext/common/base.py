@@ -13,7 +13,7 @@ from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
 from sb3_ext.common.safeguards import ModelPath, Safeguards
 from sb3_ext.common.schedules import make_schedule
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 
 SelfExt = TypeVar("SelfExt", bound="ExtAlgorithm")
 
@@ -40,9 +40,18 @@ def same_setting(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
+def migrated_settings(cls: type, saved: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a model in an older format lacks."""
+    changes = getattr(cls, "_before_format", {}).items()
+    return {
+        name: value for version, old in changes if saved.get("_sb3_ext_format", 1) < version for name, value in old.items()
+    }
+
+
 def check_overrides(cls: type, overrides: dict[str, Any], saved: dict[str, Any], fixed: Iterable[str]) -> None:
     """Refuse, by name, an override that is misspelt or that cannot take effect on trained networks."""
     refuse_unknown(overrides, constructor_parameters(cls).keys() - {"policy", "_init_setup_model"}, cls.__name__)
+    saved = saved | migrated_settings(cls, saved)
     for name in overrides.keys() & set(fixed):
         given, kept = overrides[name], saved.get(name)
         if isinstance(kept, dict):
@@ -60,6 +69,8 @@ class ExtAlgorithm(Safeguards):
 
     # Arguments that shape the networks, and so cannot be overridden at load.
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs",)
+    # For each format, the settings that it brought in, with the values that keep an older model as it was.
+    _before_format: ClassVar[dict[int, dict[str, Any]]] = {}
 
     def _setup_lr_schedule(self) -> None:
         self.lr_schedule = FloatSchedule(make_schedule(self.learning_rate, "learning_rate"))
@@ -98,5 +109,7 @@ class ExtAlgorithm(Safeguards):
         if saved["_sb3_ext_format"] > MODEL_FORMAT:
             raise ValueError(f"{path} has model format {saved['_sb3_ext_format']}: upgrade sb3-ext to load it.")
         check_overrides(cls, kwargs, saved, cls._fixed_at_load)
-        overrides = {name: value for name, value in kwargs.items() if name not in cls._fixed_at_load}
+        overrides = migrated_settings(cls, saved) | {
+            name: value for name, value in kwargs.items() if name not in cls._fixed_at_load
+        }
         return super().load(path, env, device, custom_objects, print_system_info, force_reset, **overrides)

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.common.arguments import require_between, require_integers
 from sb3_ext.common.base import ExtAlgorithm
 from sb3_ext.common.spaces import refuse_shifted
+from sb3_ext.common.threads import training_threads
 
 SelfOnPolicy = TypeVar("SelfOnPolicy", bound="ExtOnPolicy")
 
@@ -52,4 +53,5 @@ class ExtOnPolicy(ExtAlgorithm, OnPolicyAlgorithm):
     ) -> SelfOnPolicy:
         """As in SB3. TensorBoard's folder is named after the class."""
         name = tb_log_name or type(self).__name__
-        return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+        with training_threads(self.policy):
+            return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)

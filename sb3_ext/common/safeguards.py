@@ -22,6 +22,7 @@ from stable_baselines3.common.utils import configure_logger
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.guards import FiniteGuard
 from sb3_ext.common.replay import close_episodes, n_transitions
+from sb3_ext.common.threads import training_threads
 
 ModelPath = str | Path | io.BufferedIOBase
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicySafeguards")
@@ -156,6 +157,10 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
     ) -> tuple[np.ndarray, np.ndarray]:
         return super()._sample_action(0 if self._n_updates > 0 else learning_starts, action_noise, n_envs)
 
+    def _updates_due(self, n_steps: int) -> int:
+        """The gradient steps that follow a rollout of ``n_steps``."""
+        return self.gradient_steps if self.gradient_steps >= 0 else n_steps
+
     def _ready_to_train(self) -> bool:
         assert self.replay_buffer is not None
         needed = max(self.learning_starts, self.batch_size) if self._refilling else self.learning_starts
@@ -174,21 +179,28 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
         progress_bar: bool = False,
     ) -> SelfOffPolicy:
         """As in SB3, but updates wait for the data in the buffer instead of the step counter."""
-        total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name or type(self).__name__, progress_bar
-        )
-        callback.on_training_start(locals(), globals())
-        assert self.env is not None and self.replay_buffer is not None and isinstance(self.train_freq, TrainFreq)
-        while self.num_timesteps < total_timesteps:
-            rollout = self.collect_rollouts(
-                self.env, callback, self.train_freq, self.replay_buffer, self.action_noise, self.learning_starts, log_interval
+        with training_threads(self.policy):
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name or type(self).__name__, progress_bar
             )
-            if not rollout.continue_training:
-                break
-            gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-            if gradient_steps > 0 and self._ready_to_train():
-                self.train(gradient_steps=gradient_steps, batch_size=self.batch_size)
-        callback.on_training_end()
+            callback.on_training_start(locals(), globals())
+            assert self.env is not None and self.replay_buffer is not None and isinstance(self.train_freq, TrainFreq)
+            while self.num_timesteps < total_timesteps:
+                rollout = self.collect_rollouts(
+                    self.env,
+                    callback,
+                    self.train_freq,
+                    self.replay_buffer,
+                    self.action_noise,
+                    self.learning_starts,
+                    log_interval,
+                )
+                if not rollout.continue_training:
+                    break
+                gradient_steps = self._updates_due(rollout.episode_timesteps)
+                if gradient_steps > 0 and self._ready_to_train():
+                    self.train(gradient_steps=gradient_steps, batch_size=self.batch_size)
+            callback.on_training_end()
         return self
 
 

@@ -1,7 +1,8 @@
-"""Rollouts inside the learned model."""
+"""Rollouts inside the learned model that are stored for SAC to train on, as at ``gradient_horizon=0``."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch as th
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.hmbsac.policies import MBSACPolicy
+from sb3_ext.hmbsac.user_functions import ask, require_finite
 from sb3_ext.offpolicy.losses import n_step_returns
 from sb3_ext.offpolicy.observations import Normalizer
 from sb3_ext.offpolicy.transitions import Transitions
@@ -30,12 +32,9 @@ class Imagination:
     random_member: bool = False
     aleatoric_noise: bool = False
 
-    def __post_init__(self) -> None:
-        device, space = self.policy.device, self.policy.action_space
-        self._obs_bounds = self.policy.layout.bounds(device)
-        self._action_low, self._action_high = (
-            th.as_tensor(x, dtype=th.float32, device=device) for x in (space.low, space.high)
-        )
+    @cached_property
+    def _obs_bounds(self) -> tuple[Tensor, Tensor]:
+        return self.policy.layout.bounds(self.policy.device)
 
     def step(self, obs: Tensor, action: Tensor) -> tuple[Transitions, Tensor]:
         """One imagined step under ``action``, which is (a, η), and the epistemic deviation of (s' - s, r)."""
@@ -52,24 +51,15 @@ class Imagination:
         next_obs = next_obs.clamp(*self._obs_bounds)
 
         if self.termination_fn is not None:
-            terminated = self._ask("termination_fn", obs, real_action, next_obs)
+            terminated = ask(self.termination_fn, "termination_fn", self.policy, obs, real_action, next_obs)
         else:
             terminated = self.world.terminates(real_action, next_obs).float()
         if self.reward_fn is not None:
-            reward = self._ask("reward_fn", obs, real_action, next_obs)
+            reward = ask(self.reward_fn, "reward_fn", self.policy, obs, real_action, next_obs)
         else:
-            reward = reward + self.world.terminal_bonus * terminated
+            units = self.world.units()
+            reward = units.reward(reward) + units.ending_reward(next_obs) * terminated
         return Transitions(obs, action, reward, next_obs, terminated), prediction.epistemic_std
-
-    def _ask(self, name: str, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
-        low, high, layout = self._action_low, self._action_high, self.policy.layout
-        env_action = low + (action.reshape(-1, *low.shape) + 1) / 2 * (high - low)
-        # Copies, so that a function that writes into its arguments cannot change the rollout.
-        answer = getattr(self, name)(layout.unflatten(obs.clone()), env_action, layout.unflatten(next_obs.clone()))
-        answer = th.as_tensor(answer, dtype=th.float32, device=obs.device)
-        if answer.shape != (len(obs),):
-            raise ValueError(f"{name} must return shape (batch,), here {(len(obs),)}, but returned {tuple(answer.shape)}")
-        return answer
 
     @th.no_grad()
     def rollouts(self, starts: Tensor, length: int, n_steps: int = 1, gamma: float = 1.0) -> tuple[Transitions, Tensor]:
@@ -86,8 +76,7 @@ class Imagination:
         imagined = Transitions(
             *(field[alive] for field in (steps.obs, steps.action, returns, steps.next_obs[last], 1 - carry))
         )
-        if not (imagined.reward.isfinite().all() and imagined.next_obs.isfinite().all()):
-            raise ValueError("An imagined reward or state is NaN or infinite. Check reward_fn and start_state_fn, if given.")
+        require_finite(imagined)
         return imagined, (deviation[alive] / self.world.target_scaler.std)[:, :-1].mean()
 
     def _follow(self, obs: Tensor, length: int) -> list[Tensor]:

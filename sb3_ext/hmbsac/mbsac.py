@@ -1,8 +1,9 @@
-"""MBSAC: SAC trained on short rollouts of a learned model (Janner et al. 2019)."""
+"""MBSAC: SAC trained inside a learned model (Janner et al. 2019), by value gradients through it (Amos et al. 2021)."""
 
 import math
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -11,27 +12,32 @@ from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor
 
 from sb3_ext.common.arguments import FunctionLike, resolve_function
 from sb3_ext.common.base import ExtAlgorithm
 from sb3_ext.common.safeguards import OffPolicySafeguards
-from sb3_ext.common.schedules import ScheduleLike
+from sb3_ext.common.schedules import ScheduleLike, make_schedule
+from sb3_ext.hmbsac import rules
+from sb3_ext.hmbsac.complaints import model_complaint, reward_complaint, termination_complaint
 from sb3_ext.hmbsac.imagination import Imagination
 from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.hmbsac.policies import MBSACPolicy
+from sb3_ext.hmbsac.simulator import Optimism, Simulator
 from sb3_ext.hmbsac.start_states import given_states, missing_data, visited_states
+from sb3_ext.hmbsac.updates import Agent
 from sb3_ext.hmbsac.validation import check_model, check_settings, initial_ent_coef
 from sb3_ext.offpolicy.adam import adam_state
-from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, UpdateRunner
+from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, NOTICE, UpdateRunner, eagerly
 from sb3_ext.offpolicy.observations import Normalizer, ObservationLayout
-from sb3_ext.offpolicy.transitions import RealData, Transitions, agent_batches, mixed_batches
+from sb3_ext.offpolicy.transitions import RealData, Transitions
 from sb3_ext.offpolicy.update import Learner, Structure
 
-# Batches sampled at once. It bounds memory when ``gradient_steps`` is large.
-BATCHES_AT_ONCE = 32
 # A fit draws from at most this many real transitions, so that its cost stops growing with the buffer.
 MAX_FIT_DATA = 100_000
+# Steps between updates of the policy's scales.
+SCALE_FREQ = 20
 
 SelfMBSAC = TypeVar("SelfMBSAC", bound="MBSAC")
 
@@ -39,68 +45,76 @@ SelfMBSAC = TypeVar("SelfMBSAC", bound="MBSAC")
 class MBSAC(ExtAlgorithm, OffPolicySafeguards):
     """Model-based SAC. Arguments not listed here are SAC's. Intervals count environment steps, over all environments.
 
+    Where an argument is None by default, a rule in ``sb3_ext.hmbsac.rules`` sets it from the task's size and the data so far.
+
     :param learning_rate: Of the actor, the critics and the entropy coefficient.
     :param gradient_steps: Critic updates after every ``train_freq`` steps.
     :param policy_delay: Critic updates per update of the actor and the entropy coefficient.
-    :param real_ratio: Share of real transitions in a batch, or its schedule. At 1 no model is fitted: that is plain SAC.
+    :param real_ratio: Share of real transitions in what the critics learn from, or its schedule. At 1 no model is fitted:
+        that is plain SAC.
     :param model_type: "heteroscedastic", "homoscedastic" or "deterministic" ensemble, or "gp".
     :param model_kwargs: Arguments of ``WorldModel``, and through it of ``Ensemble`` or ``SparseGP``.
-    :param model_learning_rate: A rate or its schedule. By default 1e-3 for an ensemble and 2e-2 for a GP.
+    :param model_learning_rate: A rate or its schedule. By default 1e-3 for an ensemble and 2e-2 for a GP, and twice that
+        at the start of a fit whose rate falls.
     :param model_train_freq: Steps between fits.
     :param model_gradient_steps: Most gradient steps in a fit.
     :param model_batch_size: Minibatch size of each member.
-    :param model_patience: Holdout checks without progress, 50 gradient steps apart, that end a fit early.
+    :param model_patience: Holdout checks without progress, 50 gradient steps apart, that end a fit early. With None, each
+        fit takes all its steps, at a falling rate.
     :param holdout_ratio: Share of the real data that the model never trains on.
     :param calibrate: Scale the model's deviations by a temperature fitted on the holdout.
     :param rollout_freq: Steps between rounds of rollouts. Each fit also starts one, and each replaces the last.
-    :param n_rollouts: Rollouts in a round.
+    :param n_rollouts: Rollouts in a round. Updates start from their states or, at ``gradient_horizon=0``, train on them.
     :param rollout_length: Their length, or its schedule.
-    :param rollout_n_steps: Imagined rewards summed into each target (n-step returns).
-    :param sampling: "ds" steps by the elites' mean, "ts1" by a random elite per sample and step.
-    :param aleatoric_noise: Add the noise that the model predicts to each imagined step.
+    :param rollout_n_steps: Imagined rewards summed into each target (n-step returns), if more than ``gradient_horizon``.
+    :param sampling: "ds" steps by the elites' mean, and "ts1" by a random elite. By default "ts1", but for a GP.
+    :param aleatoric_noise: Add the noise that the model predicts to each imagined step. By default, if it predicts any.
     :param reward_fn: ``(obs, action, next_obs) -> (batch,)`` on tensors in the environment's units. Learned if None.
     :param termination_fn: The same for termination.
     :param start_state_fn: ``n -> n observations`` to start rollouts from, besides the visited ones.
     :param start_state_ratio: Share of rollouts that start from ``start_state_fn``, if there is one.
     :param torch_compile: Compile the update. "auto" does where that works and the run is long enough to repay it.
+    :param gradient_horizon: Steps that the actor's gradient runs through the model. At 0, SAC trains on stored rollouts.
+    :param auto_scale: Scale observations and rewards by their own statistics, so that their units do not matter.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MBSACPolicy, "MultiInputPolicy": MBSACPolicy}
-    _fixed_at_load = ("policy_kwargs", "model_type", "model_kwargs")
+    _fixed_at_load = ("policy_kwargs", "model_type", "model_kwargs", "auto_scale")
+    _before_format: ClassVar[dict[int, dict[str, Any]]] = {2: {"gradient_horizon": 0, "auto_scale": False}}
     policy: MBSACPolicy
 
     def __init__(
         self,
         policy: str | type[MBSACPolicy],
         env: GymEnv | str | None,
-        learning_rate: ScheduleLike = 1e-3,
+        learning_rate: ScheduleLike | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 200,
+        learning_starts: int | None = None,
         batch_size: int = 128,
         tau: float = 0.01,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 1,
-        gradient_steps: int = 10,
+        gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         ent_coef: str | float = "auto_0.1",
         target_entropy: str | float = "auto",
-        policy_delay: int = 2,
-        real_ratio: ScheduleLike = 0.05,
-        model_type: Literal["heteroscedastic", "homoscedastic", "deterministic", "gp"] = "heteroscedastic",
+        policy_delay: int = 1,
+        real_ratio: ScheduleLike = 0.0,
+        model_type: Literal["heteroscedastic", "homoscedastic", "deterministic", "gp"] = "homoscedastic",
         model_kwargs: dict[str, Any] | None = None,
         model_learning_rate: ScheduleLike | None = None,
-        model_train_freq: int = 100,
+        model_train_freq: int | None = None,
         model_gradient_steps: int = 200,
         model_batch_size: int = 128,
-        model_patience: int = 3,
+        model_patience: int | None = None,
         holdout_ratio: float = 0.1,
-        calibrate: bool = True,
+        calibrate: bool = False,
         rollout_freq: int = 50,
-        n_rollouts: int = 1000,
-        rollout_length: ScheduleLike = 10,
+        n_rollouts: int = 256,
+        rollout_length: ScheduleLike = 20,
         rollout_n_steps: int = 1,
-        sampling: Literal["ds", "ts1"] = "ds",
-        aleatoric_noise: bool = False,
+        sampling: Literal["ds", "ts1"] | None = None,
+        aleatoric_noise: bool | None = None,
         reward_fn: FunctionLike | None = None,
         termination_fn: FunctionLike | None = None,
         start_state_fn: FunctionLike | None = None,
@@ -113,18 +127,21 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         seed: int | None = None,
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
+        *,
+        gradient_horizon: int = 5,
+        auto_scale: bool = True,
     ) -> None:
         super().__init__(
             policy,
             env,  # type: ignore[arg-type]
             learning_rate,  # type: ignore[arg-type]
             buffer_size,
-            learning_starts,
+            learning_starts,  # type: ignore[arg-type]
             batch_size,
             tau,
             gamma,
             train_freq,
-            gradient_steps,
+            gradient_steps,  # type: ignore[arg-type]
             action_noise,
             policy_kwargs=policy_kwargs,
             stats_window_size=stats_window_size,
@@ -160,6 +177,9 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         self.start_state_fn = start_state_fn
         self.start_state_ratio = start_state_ratio
         self.torch_compile = torch_compile
+        self.gradient_horizon = gradient_horizon
+        self.auto_scale = auto_scale
+        self._steps_since_scaling = 0
         self._steps_since_fit = 0
         self._steps_since_rollouts = 0
         self._phase_seconds = dict.fromkeys(("model_fit", "rollouts", "updates"), 0.0)
@@ -168,43 +188,92 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
 
     def _setup_model(self) -> None:
         layout = ObservationLayout(self.observation_space)
+        task_size = layout.size + spaces.flatdim(self.action_space)
+        if self.learning_starts is None:
+            self.learning_starts = rules.warm_up(task_size)
         check_settings(self)
+        if not hasattr(self, "_sb3_ext_format"):
+            # A loaded model keeps the networks that it was saved with, whatever the rules say now.
+            self._share_with_policy("auto_scale")
+            self.policy_kwargs = (
+                rules.policy_kwargs(task_size) | self.policy_kwargs | {"value_gradients": self.gradient_horizon > 0}
+            )
+            if self.model_type != "gp":
+                self.model_kwargs = rules.ensemble_kwargs(task_size, self.model_kwargs)
         super()._setup_model()
         self.actor, self.critic = self.policy.actor, self.policy.critic
-        self.policy.log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
-        self.world_model = WorldModel(layout.size, self.policy.action_dim, self.model_type, **self.model_kwargs)
-        self.world_model.to(self.device)
+        self._reset_ent_coefs()
+        self.world_model = WorldModel(
+            layout.size, self.policy.action_dim, self.model_type, auto_scale=self.auto_scale, **self.model_kwargs
+        ).to(self.device)
         check_model(self)
 
         self.actor_optimizer = th.optim.Adam(self.actor.parameters(), self.lr_schedule(1))
         self.critic_optimizer = th.optim.Adam(self.critic.parameters(), self.lr_schedule(1))
-        self.ent_coef_optimizer = th.optim.Adam([self.policy.log_ent_coef], self.lr_schedule(1))
+        self.ent_coef_optimizer = th.optim.Adam(self.policy.log_ent_coefs, self.lr_schedule(1))
         dynamics = self.world_model.dynamics
         trainable = [parameter for parameter in dynamics.parameters() if parameter.requires_grad]
         self.model_optimizer = th.optim.Adam(trainable, weight_decay=dynamics.weight_decay, fused=True)
         self.termination_optimizer = th.optim.Adam(self.world_model.termination.parameters(), 3e-3, fused=True)
         self._imagined: Transitions | None = None
         self._runner: UpdateRunner | None = None
+        self._complained_of: set[str] = set()
+
+    def _setup_lr_schedule(self) -> None:
+        rate = rules.FIRST_LEARNING_RATE if self.learning_rate is None else self.learning_rate
+        self.lr_schedule = FloatSchedule(make_schedule(rate, "learning_rate"))
+
+    def _reset_ent_coefs(self) -> None:
+        for log_ent_coef in self.policy.log_ent_coefs:
+            log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
 
     def _store_transition(self, *args: Any, **kwargs: Any) -> None:
         super()._store_transition(*args, **kwargs)
+        self._steps_since_scaling += self.n_envs
         self._steps_since_fit += self.n_envs
         self._steps_since_rollouts += self.n_envs
 
-    def train(self, gradient_steps: int, batch_size: int) -> None:
+    def _updates_due(self, n_steps: int) -> int:
+        if self.gradient_steps is None:
+            return n_steps * rules.updates_per_step(self._n_known())
+        return super()._updates_due(n_steps)
+
+    def _n_known(self) -> int:
+        """The real transitions that the agent has learned from, whether or not the buffer still holds them."""
+        return max(int(self.world_model.input_scaler.count) + self._steps_since_fit, len(self._real_data()))
+
+    def _real_data(self) -> RealData:
         assert self.replay_buffer is not None
-        real = RealData(self.replay_buffer, self.policy.layout, self.device)
+        return RealData(self.replay_buffer, self.policy.layout, self.device)
+
+    def _normalizer(self) -> Normalizer:
+        return Normalizer(self._vec_normalize_env, self.policy.layout, self.device)
+
+    def _function(self, name: str) -> Callable[..., Any] | None:
+        return None if getattr(self, name) is None else resolve_function(getattr(self, name), name)
+
+    def train(self, gradient_steps: int, batch_size: int) -> None:
+        real = self._real_data()
+        if self.auto_scale:
+            self._update_scales(real)
         n_real = min(max(round(self._now("real_ratio") * batch_size), 0), batch_size)
-        if self.replay_buffer.size() < 2:
+        if real.buffer.size() < 2:
             # Too little to split into training and holdout data.
             n_real = batch_size
         if n_real < batch_size:
-            due = self._steps_since_fit >= self.model_train_freq or self.world_model.n_fits == 0
+            interval = self.model_train_freq or rules.steps_between_fits(len(real))
+            due = self._steps_since_fit >= interval or self.world_model.n_fits == 0
             if due and missing_data(real, self.world_model) == 0:
                 self._fit_model(real)
             if self._steps_since_rollouts >= self.rollout_freq or self._imagined is None:
                 self._imagine(real)
         self._update_agent(real, n_real, gradient_steps, batch_size)
+
+    def _update_scales(self, real: RealData) -> None:
+        first = self.policy.obs_scaler.count == 0
+        if first or self._steps_since_scaling >= SCALE_FREQ:
+            self.policy.observe(real.latest(len(real) if first else self._steps_since_scaling), self._normalizer())
+            self._steps_since_scaling = 0
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
@@ -213,17 +282,18 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         self._phase_seconds[phase] += time.perf_counter() - start
         self.logger.record(f"time/{phase}", self._phase_seconds[phase])
 
-    def _fit_model(self, real: RealData) -> None:
-        world = self.world_model
+    def _fit_model(self, real: RealData) -> dict[str, float]:
+        world, value_gradients = self.world_model, self.gradient_horizon > 0
         with self._timed("model_fit"):
-            rate = (
-                world.dynamics.default_learning_rate if self.model_learning_rate is None else self._now("model_learning_rate")
+            rate = world.dynamics.default_learning_rate * (2 if self.model_patience is None else 1)
+            self.model_optimizer.param_groups[0]["lr"] = (
+                rate if self.model_learning_rate is None else self._now("model_learning_rate")
             )
-            self.model_optimizer.param_groups[0]["lr"] = rate
             train, holdout = real.split(self.holdout_ratio, MAX_FIT_DATA)
             everything = Transitions(*map(th.cat, zip(train, holdout, strict=True)))
+            n_new = self._steps_since_fit if world.n_fits > 0 else len(real)
             world.fit_terminal_bonus(everything)
-            world.observe(real.latest(self._steps_since_fit if world.n_fits > 0 else len(real)))
+            world.observe(real.latest(n_new))
             figures = world.fit(
                 self.model_optimizer,
                 train,
@@ -231,26 +301,46 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
                 max_steps=self.model_gradient_steps,
                 batch_size=self.model_batch_size,
                 patience=self.model_patience,
-                learn_reward=self.reward_fn is None,
+                # A reward_fn that has no gradient borrows that of the learned reward.
+                learn_reward=self.reward_fn is None or value_gradients,
                 calibrate=self.calibrate,
+                recent=real.latest(2 * n_new, self.holdout_ratio),
+                run=self._update_runner() if value_gradients else eagerly,
             )
             if self.termination_fn is None:
                 world.fit_termination(self.termination_optimizer, everything, self.model_gradient_steps, self.model_batch_size)
+            self._complain("model", model_complaint(figures["error_vs_no_change"], len(holdout.obs)))
+            for name, complaint in (("reward_fn", reward_complaint), ("termination_fn", termination_complaint)):
+                if (function := self._function(name)) is not None:
+                    self._complain(name, complaint(function, self.policy, everything))
         for name, value in figures.items():
             self.logger.record(f"model/{name}", value)
         self._steps_since_fit = 0
         self._imagined = None
+        return figures
+
+    def _complain(self, subject: str, complaint: str | None) -> None:
+        if complaint is not None and subject not in self._complained_of:
+            self._complained_of.add(subject)
+            warnings.warn(complaint, stacklevel=2)
 
     def _imagination(self) -> Imagination:
+        dynamics = self.world_model.dynamics
         return Imagination(
             self.policy,
             self.world_model,
-            Normalizer(self._vec_normalize_env, self.policy.layout, self.device),
-            reward_fn=None if self.reward_fn is None else resolve_function(self.reward_fn, "reward_fn"),
-            termination_fn=None if self.termination_fn is None else resolve_function(self.termination_fn, "termination_fn"),
-            random_member=self.sampling == "ts1",
-            aleatoric_noise=self.aleatoric_noise,
+            self._normalizer(),
+            reward_fn=self._function("reward_fn"),
+            termination_fn=self._function("termination_fn"),
+            random_member=dynamics.n_elites is not None if self.sampling is None else self.sampling == "ts1",
+            aleatoric_noise=dynamics.has_noise if self.aleatoric_noise is None else self.aleatoric_noise,
         )
+
+    def _optimism(self, batch_size: int) -> Optimism | None:
+        return None
+
+    def _simulator(self, batch_size: int) -> Simulator:
+        return Simulator(self._imagination(), self._structure(), batch_size, self._optimism(batch_size), self._update_runner())
 
     def _start_states(self, real: RealData) -> Tensor:
         n_given = 0 if self.start_state_fn is None else round(self.start_state_ratio * self.n_rollouts)
@@ -259,62 +349,83 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
             return starts
         return th.cat([starts, given_states(self.start_state_fn, n_given, self.policy.layout, self.device)])
 
-    def _imagine(self, real: RealData) -> None:
+    def _imagine(self, real: RealData) -> dict[str, float]:
         length = max(round(self._now("rollout_length")), 1)
         with self._timed("rollouts"):
             starts = self._start_states(real)
-            self._imagined, deviation = self._imagination().rollouts(starts, length, self.rollout_n_steps, self.gamma)
+            if self.gradient_horizon > 0:
+                self._imagined, figures = self._simulator(self.batch_size).survey(starts, length, self.gamma)
+            else:
+                self._imagined, deviation = self._imagination().rollouts(starts, length, self.rollout_n_steps, self.gamma)
+                figures = {"epistemic_std": float(deviation), "mean_length": len(self._imagined.obs) / self.n_rollouts}
         self._steps_since_rollouts = 0
-        self.logger.record("imagined/epistemic_std", float(deviation))
-        self.logger.record("imagined/rollout_length", length)
-        self.logger.record("imagined/mean_length", len(self._imagined.obs) / self.n_rollouts)
+        for name, value in (figures | {"rollout_length": length}).items():
+            self.logger.record(f"imagined/{name}", value)
+        return figures
+
+    def _updates_ahead(self) -> float:
+        n_steps = self._total_timesteps - self.num_timesteps
+        if self.gradient_steps is None:
+            return rules.updates_ahead(self._n_known(), n_steps)
+        assert isinstance(self.train_freq, TrainFreq)
+        steps_per_round = self.n_envs * self.train_freq.frequency
+        if self.train_freq.unit == TrainFrequencyUnit.EPISODE:
+            steps_per_round = max(self.num_timesteps - self._num_timesteps_at_start, 1)
+        return n_steps * self._updates_due(steps_per_round) / steps_per_round
 
     def _update_runner(self) -> UpdateRunner:
         if self._runner is None:
-            assert isinstance(self.train_freq, TrainFreq)
-            steps_per_round = self.n_envs * self.train_freq.frequency
-            if self.train_freq.unit == TrainFrequencyUnit.EPISODE:
-                steps_per_round = max(self.num_timesteps - self._num_timesteps_at_start, 1)
-            per_step = self.gradient_steps / steps_per_round if self.gradient_steps >= 0 else 1
-            repays = per_step * (self._total_timesteps - self.num_timesteps) >= MIN_UPDATES_TO_COMPILE
-            compiled = repays if self.torch_compile == "auto" else bool(self.torch_compile)
+            # Each step of a differentiable rollout saves about as much as a whole SAC update.
+            least = MIN_UPDATES_TO_COMPILE / max(self.gradient_horizon, 1)
+            compiled = self._updates_ahead() >= least if self.torch_compile == "auto" else bool(self.torch_compile)
             self._runner = UpdateRunner(compiled, self.torch_compile != "auto", self.device)
-            self.logger.info(
-                f"torch_compile={self.torch_compile!r}: {'compiling the update' if compiled else 'running eagerly'}"
-            )
+            self.logger.info(f"torch_compile={self.torch_compile!r}: {NOTICE if compiled else 'running eagerly'}")
         return self._runner
 
-    def _learner(self) -> tuple[Structure, Learner]:
+    def _structure(self) -> Structure:
         policy = self.policy
-        learn_ent_coef = str(self.ent_coef).startswith("auto")
-        if not learn_ent_coef:
-            policy.log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
         target_entropy = float(-policy.action_dim if self.target_entropy == "auto" else self.target_entropy)
-        functions = policy.actor.function, policy.critic.function
-        actor, critic, ent_coef = map(adam_state, (self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer))
-        return (
-            Structure(*functions, policy.action_dim, self.tau, target_entropy, learn_ent_coef),
-            Learner(actor, critic, ent_coef, [weight.detach() for weight in policy.critic_target.parameters()]),
+        learn_ent_coef = str(self.ent_coef).startswith("auto")
+        return Structure(
+            policy.actor.function, policy.critic.function, policy.action_dim, self.tau, target_entropy, learn_ent_coef
         )
+
+    def _learner(self) -> tuple[Structure, Learner]:
+        structure = self._structure()
+        if not structure.learn_ent_coef:
+            self._reset_ent_coefs()
+        actor, critic, ent_coef = map(adam_state, (self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer))
+        return structure, Learner(
+            actor, critic, ent_coef, [weight.detach() for weight in self.policy.critic_target.parameters()]
+        )
+
+    def _learning_rate(self) -> float:
+        by_rule = self.learning_rate is None
+        rate = rules.learning_rate(self._n_updates) if by_rule else self.lr_schedule(self._current_progress_remaining)
+        for optimizer in (self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer):
+            update_learning_rate(optimizer, rate)
+        self.logger.record("train/learning_rate", rate)
+        return rate
 
     def _update_agent(self, real: RealData, n_real: int, gradient_steps: int, batch_size: int) -> None:
         with self._timed("updates"):
-            self._update_learning_rate([self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer])
-            rate = th.tensor(self.lr_schedule(self._current_progress_remaining), device=self.device)
-            runner, (structure, learner), size = self._update_runner(), self._learner(), self.policy.output_dim
-            normalize = Normalizer(self._vec_normalize_env, self.policy.layout, self.device)
-            # Real data cannot teach what η does, so without imagined data it is held at 0.
-            mask = (th.arange(size, device=self.device) < (size if n_real < batch_size else structure.action_dim)).float()
+            rate = th.tensor(self._learning_rate(), device=self.device)
+            agent = Agent(
+                self.policy, *self._learner(), self._update_runner(), self._normalizer(), self.gamma, rate, self._n_updates
+            )
             with_actor = [(self._n_updates + i + 1) % self.policy_delay == 0 for i in range(gradient_steps)]
-            losses = []
-            for first in range(0, gradient_steps, BATCHES_AT_ONCE):
-                flags = with_actor[first : first + BATCHES_AT_ONCE]
-                data = mixed_batches(real, self._imagined, n_real, (len(flags), batch_size), size)
-                noises = th.randn(len(flags) + sum(flags), batch_size, size, device=self.device).split([1 + f for f in flags])
-                steps = zip(agent_batches(data, normalize, self.gamma), noises, flags, strict=True)
-                losses += runner.run([(structure, learner, batch, noise, mask, rate, flag) for batch, noise, flag in steps])
+            if self.gradient_horizon > 0 and n_real < batch_size:
+                assert self._imagined is not None
+                lengths = self.gradient_horizon, max(self.gradient_horizon, self.rollout_n_steps)
+                losses = agent.follow_gradients(
+                    self._simulator(batch_size), real, n_real, self._imagined.obs, *lengths, with_actor
+                )
+            else:
+                losses = agent.replay(real, n_real, self._imagined, batch_size, with_actor)
             self._n_updates += gradient_steps
-            self._log_updates(th.stack(losses).sum(0).tolist(), gradient_steps, sum(with_actor), structure.learn_ent_coef)
+            self._log_updates(
+                th.stack(losses).sum(0).tolist(), gradient_steps, sum(with_actor), agent.structure.learn_ent_coef
+            )
 
     def _log_updates(self, loss_sums: list[float], n_critic_steps: int, n_actor_steps: int, learn_ent_coef: bool) -> None:
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -336,6 +447,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         progress_bar: bool = False,
     ) -> SelfMBSAC:
         """As in SAC, but logging after every episode, since a run has few."""
+        check_model(self)
         if self._runner is not None and not self._runner.compiled:
             # This run may be long enough to compile where the last was not.
             self._runner = None
@@ -355,7 +467,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
             self._runner = UpdateRunner(state["compiled"], self.torch_compile != "auto", self.device)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "actor", "critic", "_imagined", "_runner"]
+        return [*super()._excluded_save_params(), "actor", "critic", "_imagined", "_runner", "_complained_of"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         optimizers = [f"{name}_optimizer" for name in ("actor", "critic", "ent_coef", "model", "termination")]

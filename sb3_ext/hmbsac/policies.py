@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from sb3_ext.common.arguments import require_booleans, require_integers
 from sb3_ext.offpolicy.losses import squashed_gaussian
 from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP, make_activation
-from sb3_ext.offpolicy.observations import ObservationLayout
+from sb3_ext.offpolicy.observations import AgentView, Normalizer, ObservationLayout
+from sb3_ext.offpolicy.scaler import Scaler
+from sb3_ext.offpolicy.transitions import Transitions
+
+# Standardised observations are clipped to this, as by VecNormalize.
+FEATURE_LIMIT = 10.0
+VALUE_TRACKING_RATE = 0.1
 
 
 class MBSACPolicy(BasePolicy):
@@ -24,9 +30,14 @@ class MBSACPolicy(BasePolicy):
     :param activation_fn: A module class without parameters, or "relu", "gelu", "silu" or "tanh".
     :param n_critics: Number of critics; the target takes their minimum.
     :param layer_norm: Normalise the critics' hidden layers, which keeps Q bounded at many updates per step.
+    :param auto_scale: Standardise observations by running statistics, and keep those of the rewards. The algorithm sets it.
+    :param value_gradients: Hold what value gradients need: the scale of the critics, and an average of the actor's weights,
+        which deterministic actions come from. The algorithm sets it.
     """
 
     action_space: spaces.Box
+    value_shift: Tensor
+    value_scale: Tensor
 
     def __init__(
         self,
@@ -37,12 +48,16 @@ class MBSACPolicy(BasePolicy):
         activation_fn: type[nn.Module] | str = nn.ReLU,
         n_critics: int = 2,
         layer_norm: bool = True,
+        auto_scale: bool = False,
+        value_gradients: bool = False,
     ) -> None:
         super().__init__(observation_space, action_space, squash_output=True)
         self.net_arch = [128, 128] if net_arch is None else net_arch
         self.activation_fn = activation_fn
         self.n_critics = n_critics
         self.layer_norm = layer_norm
+        self.auto_scale = auto_scale
+        self.value_gradients = value_gradients
         require_integers(self, 1, "n_critics")
         require_booleans(self, "layer_norm")
 
@@ -51,20 +66,59 @@ class MBSACPolicy(BasePolicy):
         self.output_dim = self.action_dim + self.eta_dim
         actor_arch, critic_arch = get_actor_critic_arch(self.net_arch)
         activation = make_activation(activation_fn)
-        self.actor = StackedMLP(1, [self.layout.size, *actor_arch, 2 * self.output_dim], MLPFunction(activation))
-        critic_sizes = [self.layout.size + self.output_dim, *critic_arch, 1]
+        # Mode 0 takes the model as it is. With η there is an optimistic mode 1, which the networks see as a flag.
+        self.n_modes = 2 if value_gradients and self.eta_dim > 0 else 1
+        self.optimistic = False
+        n_features = self.layout.size + self.n_modes - 1
+        self.actor = StackedMLP(1, [n_features, *actor_arch, 2 * self.output_dim], MLPFunction(activation))
+        critic_sizes = [n_features + self.output_dim, *critic_arch, 1]
         self.critic = StackedMLP(n_critics, critic_sizes, MLPFunction(activation, layer_norm))
         self.critic_target = deepcopy(self.critic).requires_grad_(False)
         self.log_ent_coef = nn.Parameter(th.zeros(()))
+        self.log_ent_coefs = [self.log_ent_coef]
+        if self.n_modes == 2:
+            self.log_optimistic_ent_coef = nn.Parameter(th.zeros(()))
+            self.log_ent_coefs.append(self.log_optimistic_ent_coef)
+        if auto_scale:
+            self.obs_scaler, self.reward_scaler = Scaler(self.layout.size, unit_free=True), Scaler(1, unit_free=True)
+        if value_gradients:
+            self.average_actor = deepcopy(self.actor).requires_grad_(False)
+            self.register_buffer("value_shift", th.zeros(self.n_modes))
+            self.register_buffer("value_scale", th.zeros(self.n_modes))
 
     @property
     def eta_dim(self) -> int:
         """Size of the hallucinated action η."""
         return 0
 
+    def view(self, normalize: Normalizer) -> AgentView:
+        """The way from the environment's units to the networks' inputs, in mode 0."""
+        flags = self.log_ent_coef.new_zeros(1, self.n_modes - 1)
+        if self.auto_scale:
+            return AgentView(
+                [*normalize.obs_steps, self.obs_scaler.frozen(FEATURE_LIMIT)], flags, self.reward_scaler.std[0], th.inf
+            )
+        return AgentView(normalize.obs_steps, flags, flags.new_tensor(normalize.reward_std), normalize.reward_limit)
+
+    def observe(self, data: Transitions, normalize: Normalizer) -> None:
+        """Add new transitions to the scales. What a termination pays says nothing of the other rewards' size."""
+        self.obs_scaler.update(normalize.obs(data.obs))
+        self.reward_scaler.update(data.reward[data.terminated == 0, None])
+
+    def track_values(self, mode: int, typical: Tensor, spread: Tensor) -> None:
+        """Move the critics' scale in one mode toward these values."""
+        rate = VALUE_TRACKING_RATE if self.value_scale[mode] > 0 else 1.0
+        self.value_shift[mode].lerp_(typical, rate)
+        self.value_scale[mode].lerp_(spread, rate)
+
     def sample(self, flat_obs: Tensor, deterministic: bool = False) -> Tensor:
-        """(a, η) in [-1, 1] for a batch of flat observations."""
-        mean, log_std = self.actor(flat_obs)[0].chunk(2, dim=-1)
+        """(a, η) in [-1, 1] for a batch of flat observations. Only while ``optimistic`` is set does a count on η."""
+        if self.auto_scale:
+            flat_obs = self.obs_scaler.frozen(FEATURE_LIMIT)(flat_obs)
+        if self.n_modes == 2:
+            flat_obs = nn.functional.pad(flat_obs, (0, 1), value=float(self.optimistic))
+        actor = self.average_actor if deterministic and self.value_gradients else self.actor
+        mean, log_std = actor(flat_obs)[0].chunk(2, dim=-1)
         return mean.tanh() if deterministic else squashed_gaussian(mean, log_std, th.randn_like(mean))[0]
 
     def forward(self, obs: PyTorchObs, deterministic: bool = False) -> Tensor:
@@ -78,7 +132,16 @@ class MBSACPolicy(BasePolicy):
         self.training = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        names = ("observation_space", "action_space", "net_arch", "activation_fn", "n_critics", "layer_norm")
+        names = (
+            "observation_space",
+            "action_space",
+            "net_arch",
+            "activation_fn",
+            "n_critics",
+            "layer_norm",
+            "auto_scale",
+            "value_gradients",
+        )
         return {name: getattr(self, name) for name in names} | {"lr_schedule": self._dummy_schedule}
 
 

@@ -2,13 +2,10 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING
+from typing import Any
 
 from sb3_ext.common.arguments import refuse_unknown, require_between, require_booleans, require_integers, resolve_function
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
-
-if TYPE_CHECKING:
-    from sb3_ext.hmbsac.mbsac import MBSAC
 
 
 def check_schedule(name: str, value: ScheduleLike, low: float, high: float = math.inf) -> None:
@@ -27,23 +24,32 @@ def initial_ent_coef(ent_coef: str | float) -> float:
     return max(value, sys.float_info.min)
 
 
-def check_settings(model: "MBSAC") -> None:
+def _given(model: Any, *names: str) -> list[str]:
+    """Those of the settings that are not left to a rule."""
+    return [name for name in names if getattr(model, name) is not None]
+
+
+def check_settings(model: Any) -> None:
     require_integers(model, 1, "buffer_size", "batch_size", "policy_delay", "rollout_freq", "n_rollouts", "rollout_n_steps")
-    require_integers(model, 1, "model_train_freq", "model_gradient_steps", "model_batch_size", "model_patience")
-    require_integers(model, 0, "learning_starts")
-    require_integers(model, -1, "gradient_steps")
-    require_booleans(model, "calibrate", "aleatoric_noise")
+    require_integers(
+        model, 1, "model_gradient_steps", "model_batch_size", *_given(model, "model_train_freq", "model_patience")
+    )
+    require_integers(model, 0, "learning_starts", "gradient_horizon")
+    require_integers(model, -1, *_given(model, "gradient_steps"))
+    require_booleans(model, "calibrate", "auto_scale", *_given(model, "aleatoric_noise"))
     for name in ("tau", "gamma", "start_state_ratio"):
         require_between(name, getattr(model, name), 0, 1)
     require_between("holdout_ratio", model.holdout_ratio, 0.01, 0.5)
     if model.target_entropy != "auto":
         require_between("target_entropy", model.target_entropy, -math.inf, math.inf)
-    check_schedule("learning_rate", model.learning_rate, 0)
     check_schedule("real_ratio", model.real_ratio, 0, 1)
     check_schedule("rollout_length", model.rollout_length, 1)
-    if model.model_learning_rate is not None:
-        check_schedule("model_learning_rate", model.model_learning_rate, 0)
-    refuse_unknown([model.sampling], ("ds", "ts1"), "sampling")
+    for name in _given(model, "learning_rate", "model_learning_rate"):
+        check_schedule(name, getattr(model, name), 0)
+    if model.sampling is not None:
+        refuse_unknown([model.sampling], ("ds", "ts1"), "sampling")
+    if "auto_scale" in model.model_kwargs:
+        raise ValueError(f"Give auto_scale to {type(model).__name__} itself, not in model_kwargs.")
     if model.torch_compile not in (True, False, "auto"):
         raise ValueError(f'torch_compile must be True, False or "auto", got {model.torch_compile!r}')
     # A model loaded only to act doesn't need the modules that hold the user's functions.
@@ -53,7 +59,12 @@ def check_settings(model: "MBSAC") -> None:
                 resolve_function(getattr(model, name), name)
 
 
-def check_model(model: "MBSAC") -> None:
+def check_model(model: Any) -> None:
+    if model.policy.value_gradients != (model.gradient_horizon > 0):
+        raise ValueError(
+            f"gradient_horizon cannot become {model.gradient_horizon}: networks trained with value gradients and without "
+            "them are of different kinds. Leave it out, or train a new model."
+        )
     dynamics = model.world_model.dynamics
     if model.aleatoric_noise and not dynamics.has_noise:
         raise ValueError('aleatoric_noise=True needs a model that predicts noise, and model_type="deterministic" does not.')

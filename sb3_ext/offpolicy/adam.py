@@ -8,6 +8,7 @@ from torch import Tensor
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
 # Without it, the moments of a dead unit decay into denormal numbers, which CPUs handle very slowly.
 GRADIENT_FLOOR = 1e-16
+SPIKE_LIMIT = 3.0
 
 
 class AdamState(NamedTuple):
@@ -41,3 +42,15 @@ def adam_step(state: AdamState, gradients: list[Tensor], learning_rate: Tensor) 
         exp_avg.mul_(BETA_1).add_(gradient, alpha=1 - BETA_1)
         exp_avg_sq.mul_(BETA_2).addcmul_(gradient, gradient, value=1 - BETA_2)
         weight.sub_(step_size * exp_avg / (exp_avg_sq.sqrt() + epsilon))
+
+
+def limit_spikes(state: AdamState, gradients: list[Tensor]) -> list[Tensor]:
+    """Shorten a gradient to ``SPIKE_LIMIT`` times the usual length that Adam's second moments record.
+
+    A gradient through unstable dynamics is now and then huge. Unlike a fixed limit, this one has no unit.
+    """
+    gradients = [gradient.nan_to_num(0.0, 0.0, 0.0) for gradient in gradients]
+    length = th.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    usual = (th.stack([moment.sum() for moment in state.exp_avg_sq]).sum() / (1 - BETA_2**state.step)).sqrt()
+    factor = th.where((state.step > 0) & (length > SPIKE_LIMIT * usual), SPIKE_LIMIT * usual / length, 1.0)
+    return [factor * gradient for gradient in gradients]

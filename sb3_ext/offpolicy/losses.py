@@ -8,6 +8,8 @@ from torch import Tensor
 # The same three constants as SB3's SAC.
 LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
 SQUASH_EPSILON = 1e-6
+# The steps that a value is taken to sum at most, which keeps its scale finite at gamma = 1.
+MAX_HORIZON = 1000
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,9 +38,37 @@ def n_step_returns(rewards: Tensor, terminated: Tensor, gamma: float, n: int) ->
     return returns, carry
 
 
-def critic_loss(q: Tensor, target: Tensor) -> Tensor:
-    """Half the mean squared error, summed over critics. ``q`` is (critics, batch), ``target`` (batch,)."""
-    return 0.5 * (q - target).square().mean(1).sum()
+def returns_to_go(rewards: Tensor, discounts: Tensor, last_value: Tensor) -> Tensor:
+    """G_t = r_t + d_t G_{t+1}, from the (batch,) value after the last step. The rest are (steps, batch)."""
+    returns = [last_value]
+    for step in reversed(range(len(rewards))):
+        returns.append(rewards[step] + discounts[step] * returns[-1])
+    return th.stack(returns[:0:-1])
+
+
+def reach_chances(survival: Tensor) -> Tensor:
+    """The chance that a rollout reaches each step, from the chance that it survives each. Both are (steps, batch)."""
+    chances = [th.ones_like(survival[0])]
+    for step in range(len(survival) - 1):
+        chances.append(chances[-1] * survival[step])
+    return th.stack(chances)
+
+
+def value_range(rewards: Tensor, terminated: Tensor, gamma: float, reward_unit: Tensor) -> tuple[Tensor, Tensor]:
+    """A typical value and a typical spread of values, from (n,) rewards of a policy and its terminations."""
+    horizon = 1 / max(1 - gamma, 1 / MAX_HORIZON)
+    ordinary = th.where(terminated > 0, rewards.median(), rewards)
+    typical = horizon * ordinary.median()
+    # A termination changes the values of the few states before it, by what it pays less what it forgoes.
+    from_endings = 2.5 * (terminated * (rewards - typical).square()).mean()
+    from_rewards = (horizon / 4) ** 2 * (ordinary.var(correction=0) + (reward_unit / 5).square())
+    return typical, (from_rewards + from_endings).sqrt()
+
+
+def critic_loss(q: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+    """Half the mean squared error, summed over critics. ``q`` is (critics, batch), ``target`` and ``weight`` (batch,)."""
+    errors = (q - target).square()
+    return 0.5 * (errors if weight is None else weight * errors).mean(1).sum()
 
 
 def actor_loss(q: Tensor, log_prob: Tensor, ent_coef: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Observations as the flat vectors that the agent and its model work on."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -10,6 +10,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
+
+from sb3_ext.offpolicy.scaler import Standardization
 
 
 class ObservationLayout:
@@ -47,26 +49,42 @@ class Normalizer:
     """What a ``VecNormalize`` does at this moment, on flat tensors. Without one, it changes nothing."""
 
     def __init__(self, env: VecNormalize | None, layout: ObservationLayout, device: th.device) -> None:
-        self._obs: tuple[Tensor, Tensor, Tensor] | None = None
-        self._reward: tuple[float, float] | None = None
+        self.obs_steps: list[Standardization] = []
+        self.reward_std, self.reward_limit = 1.0, np.inf
         if env is not None and env.norm_obs:
             stats = env.obs_rms if isinstance(env.obs_rms, dict) else {"": env.obs_rms}
-            self._obs = (
-                layout.vector({key: rms.mean for key, rms in stats.items()}, 0, device),
-                layout.vector({key: np.sqrt(rms.var + env.epsilon) for key, rms in stats.items()}, 1, device),
-                layout.vector(dict.fromkeys(stats, env.clip_obs), np.inf, device),
+            mean = layout.vector({key: rms.mean for key, rms in stats.items()}, 0, device)
+            std = layout.vector({key: np.sqrt(rms.var + env.epsilon) for key, rms in stats.items()}, 1, device)
+            self.obs_steps.append(
+                Standardization(mean, std, layout.vector(dict.fromkeys(stats, env.clip_obs), np.inf, device))
             )
         if env is not None and env.norm_reward:
-            self._reward = float(np.sqrt(env.ret_rms.var + env.epsilon)), env.clip_reward
+            self.reward_std, self.reward_limit = float(np.sqrt(env.ret_rms.var + env.epsilon)), env.clip_reward
 
     def obs(self, obs: Tensor) -> Tensor:
-        if self._obs is None:
-            return obs
-        mean, std, limit = self._obs
-        return ((obs - mean) / std).clamp_(-limit, limit)
+        for step in self.obs_steps:
+            obs = step(obs)
+        return obs
 
     def reward(self, reward: Tensor) -> Tensor:
-        if self._reward is None:
-            return reward
-        std, limit = self._reward
-        return (reward / std).clamp_(-limit, limit)
+        return (reward / self.reward_std).clamp_(-self.reward_limit, self.reward_limit)
+
+
+class AgentView(NamedTuple):
+    """Turns observations and rewards in the environment's units into what an agent's networks see.
+
+    :param flags: Columns to add to the observations: (batch, flags) or (1, flags).
+    """
+
+    obs_steps: list[Standardization]
+    flags: Tensor
+    reward_std: Tensor
+    reward_limit: float
+
+    def obs(self, obs: Tensor) -> Tensor:
+        for step in self.obs_steps:
+            obs = step(obs)
+        return th.cat([obs, self.flags.expand(*obs.shape[:-1], -1)], dim=-1)
+
+    def reward(self, reward: Tensor) -> Tensor:
+        return (reward / self.reward_std).clamp_(-self.reward_limit, self.reward_limit)

@@ -1,11 +1,23 @@
-"""Running standardisation of the model's inputs and targets."""
+"""Running standardisation of observations, rewards and a model's targets."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch as th
 from torch import Tensor, nn
 
 MIN_STD = 1e-6
+
+
+class Standardization(NamedTuple):
+    """A shift, a scale and a limit for each column."""
+
+    mean: Tensor
+    std: Tensor
+    limit: Tensor
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return ((rows - self.mean) / self.std).clamp(-self.limit, self.limit)
 
 
 class Scaler(nn.Module):
@@ -15,14 +27,18 @@ class Scaler(nn.Module):
 
     :param setting: True to do so, False to leave rows as they are, or a fixed scale for each column.
     :param name: The setting to blame in an error.
+    :param unit_free: Judge whether a column varies by its own size alone. Otherwise a deviation under 1e-6 is none.
     """
 
     count: Tensor
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, size: int, setting: bool | Sequence[float] = True, name: str = "setting") -> None:
+    def __init__(
+        self, size: int, setting: bool | Sequence[float] = True, name: str = "setting", unit_free: bool = False
+    ) -> None:
         super().__init__()
+        self.unit_free = unit_free
         self.running = setting is True
         scales = [1.0] * size if isinstance(setting, bool) else setting
         if not isinstance(scales, list | tuple) or len(scales) != size or min(scales) <= 0:
@@ -39,10 +55,18 @@ class Scaler(nn.Module):
             self.mean.add_(share * shift)
 
     @property
+    def varies(self) -> Tensor:
+        return self.variance.sqrt() > MIN_STD * self.mean.abs().clamp(min=0 if self.unit_free else 1)
+
+    @property
     def std(self) -> Tensor:
         # A feature that has been constant is left on its own scale: it may start to vary.
-        std = self.variance.sqrt()
-        return th.where(std > MIN_STD * self.mean.abs().clamp(min=1), std, 1.0)
+        constant = th.where(self.mean != 0, self.mean.abs(), 1.0) if self.unit_free else 1.0
+        return th.where(self.varies, self.variance.sqrt(), constant)
+
+    def frozen(self, limit: float) -> Standardization:
+        """What it does now, with the result clipped to ``limit``."""
+        return Standardization(self.mean, self.std, th.full_like(self.mean, limit))
 
     def forward(self, rows: Tensor) -> Tensor:
         return (rows - self.mean) / self.std

@@ -8,7 +8,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from torch import Tensor
 
 from sb3_ext.common.replay import n_transitions
-from sb3_ext.offpolicy.observations import Normalizer, ObservationLayout
+from sb3_ext.offpolicy.observations import AgentView, Normalizer, ObservationLayout
 from sb3_ext.offpolicy.update import Batch
 
 
@@ -66,9 +66,11 @@ class RealData:
     def sample(self, n: int) -> Transitions:
         return self.take(np.random.randint(len(self), size=n))
 
-    def latest(self, n: int) -> Transitions:
+    def latest(self, n: int, holdout_ratio: float = 0.0) -> Transitions:
+        """The last ``n`` transitions, less those that are holdout."""
         end = self.buffer.pos * self.buffer.n_envs
-        return self.take(np.arange(end - min(n, len(self)), end) % len(self))
+        indices = np.arange(end - min(n, len(self)), end) % len(self)
+        return self.take(indices[~held_out(indices // self.buffer.n_envs, holdout_ratio)])
 
     def split(self, holdout_ratio: float, limit: int) -> tuple[Transitions, Transitions]:
         """Training and holdout data: all there is, or a random ``limit`` transitions of it."""
@@ -95,7 +97,7 @@ def mixed_batches(
     )
 
 
-def agent_batches(data: Transitions, normalize: Normalizer, gamma: float) -> list[Batch]:
+def agent_batches(data: Transitions, normalize: Normalizer | AgentView, gamma: float) -> list[Batch]:
     """Split (batches, batch size) transitions into batches as the agent sees them."""
     obs, next_obs = normalize.obs(data.obs), normalize.obs(data.next_obs)
     fields = obs, data.action, normalize.reward(data.reward), next_obs, gamma * (1 - data.terminated)

@@ -85,16 +85,24 @@ def actor_gradients(
 
 
 def sac_update(
-    structure: Structure, learner: Learner, batch: Batch, noise: Tensor, mask: Tensor, learning_rate: Tensor, with_actor: bool
+    structure: Structure,
+    learner: Learner,
+    batch: Batch,
+    noise: Tensor,
+    mask: Tensor,
+    learning_rate: Tensor,
+    with_actor: bool,
+    ent_unit: Tensor | float = 1.0,
 ) -> Tensor:
     """Step the critics and their targets and, if ``with_actor``, the actor and the entropy coefficient.
 
     :param noise: Standard normal, (1 + with_actor, batch, dim(a) + dim(η)): for the next action, then for the actor's.
     :param mask: (dim(a) + dim(η),) ones, with zeros for η while it is unused.
+    :param ent_unit: The reward, as ``batch`` scales it, that an entropy coefficient of 1 stands for.
     :return: The critic, actor and entropy coefficient losses; 0 for one that was not stepped.
     """
     log_ent_coef = learner.log_ent_coef.weights[0]
-    ent_coef = log_ent_coef.exp()
+    ent_coef = log_ent_coef.exp() * ent_unit
     gradients, critic_loss = critic_gradients(structure, learner, batch, noise[0], mask, ent_coef)
     adam_step(learner.critic, gradients, learning_rate)
     th._foreach_lerp_(learner.critic_target, learner.critic.weights, structure.tau)
@@ -108,5 +116,5 @@ def sac_update(
             gradient, ent_coef_loss = th.func.grad_and_value(losses.ent_coef_loss)(
                 log_ent_coef, log_prob, structure.target_entropy
             )
-            adam_step(learner.log_ent_coef, [gradient], learning_rate)
+            adam_step(learner.log_ent_coef, [gradient] * len(learner.log_ent_coef.weights), learning_rate)
     return th.stack([critic_loss, actor_loss, ent_coef_loss])

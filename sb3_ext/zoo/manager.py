@@ -22,6 +22,7 @@ from sb3_ext.checkpoint.warm_starting import fixed_at_load, saved_beside
 from sb3_ext.common.run_summary import write_summary
 from sb3_ext.common.safeguards import safeguarded
 from sb3_ext.common.schedules import make_schedule
+from sb3_ext.common.threads import training_threads
 from sb3_ext.zoo.hyperparams import checked, locate, read_entry
 from sb3_ext.zoo.saved_runs import saved_settings
 
@@ -139,7 +140,8 @@ class ResumableManager(ExperimentManager):
         learn = functools.partial(model.learn, reset_num_timesteps=model.num_timesteps == 0 and not model._custom_logger)
         n_updates, store = model._n_updates, self._saver._store
         try:
-            super().learn(SimpleNamespace(learn=learn, env=model.env, policy=model.policy))  # type: ignore[arg-type]
+            with training_threads(model.policy, chosen=getattr(self.args, "num_threads", -1) > 0):
+                super().learn(SimpleNamespace(learn=learn, env=model.env, policy=model.policy))  # type: ignore[arg-type]
         except Exception:
             store.unlock()
             # Nothing learned, and nothing saved since the start: that is a failed start too.

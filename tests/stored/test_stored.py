@@ -1,5 +1,6 @@
 """Files that the first release wrote still open whole. If one of these fails, write a migration: never a new file."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -11,25 +12,57 @@ import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_ext import HMBSAC, MetricRL
+from sb3_ext._moved import MOVED
 from sb3_ext._registry import ALGORITHMS
+from sb3_ext.checkpoint import warm_start
 from sb3_ext.demonstrations import load_demonstrations
 from sb3_ext.experiments.results import read_results
+from sb3_ext.hmbsac.policies import HMBSACPolicy
 from tests.algorithms import CONTRACTS, inputs, tiny
 from tests.stored.make import FOLDER, observations
 from tests.support import differences, sb3_ext, snapshot
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_model_acts_as_it_did_and_trains_on(name):
+def assert_acts_as(model, file):
+    actions = model.predict(observations(model), deterministic=True)[0]
+    np.testing.assert_allclose(actions, np.load(FOLDER / f"{file}.npy"), atol=1e-5)
+
+
+@pytest.mark.parametrize("file", [*ALGORITHMS, "hmbsac_schedules", "hmbsac_gp"])
+def test_a_model_acts_as_it_did_and_trains_on(file):
+    name = file if file in ALGORITHMS else "hmbsac"
     env = gym.make(CONTRACTS[name].env)
-    model = ALGORITHMS[name].cls.load(FOLDER / name, env, "cpu", **inputs(name, env))
-    th.testing.assert_close(model.policy.state_dict(), load_from_zip_file(FOLDER / name, device="cpu")[1]["policy"])
-    np.testing.assert_allclose(
-        model.predict(observations(model), deterministic=True)[0], np.load(FOLDER / f"{name}.npy"), atol=1e-5
-    )
+    model = ALGORITHMS[name].cls.load(FOLDER / file, env, "cpu", **inputs(name, env))
+    th.testing.assert_close(model.policy.state_dict(), load_from_zip_file(FOLDER / file, device="cpu")[1]["policy"])
+    assert_acts_as(model, file)
     before = snapshot(model)
     assert differences(before, model.learn(40, reset_num_timesteps=False))
     assert model.num_timesteps == 80
+
+
+def test_a_model_based_agent_keeps_its_method_and_defaults_through_another_save():
+    warm_start(HMBSAC, FOLDER / "hmbsac_defaults", "Pendulum-v1", auto_scale=False).save("again")
+    model = HMBSAC.load("again")
+    assert (model.gradient_horizon, model.auto_scale, model.gradient_steps, model.sampling) == (0, False, 10, "ds")
+    assert_acts_as(model, "hmbsac_defaults")
+
+
+def test_a_policy_saved_alone_acts_as_it_did():
+    assert_acts_as(HMBSACPolicy.load(FOLDER / "hmbsac_policy.pth", "cpu"), "hmbsac")
+
+
+@pytest.mark.parametrize("name", ["rainbow", "option_critic"])
+def test_a_replay_buffer_is_learned_from(name):
+    model = tiny(name, buffer_size=50)
+    model.load_replay_buffer(FOLDER / f"{name}_buffer.pkl")
+    assert model.replay_buffer.size() >= 38 and model.learn(20)._n_updates > 0
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_a_module_that_moved_still_imports(old):
+    module = importlib.import_module(f"sb3_ext.{old}")
+    for new in MOVED[old]:
+        assert vars(importlib.import_module(f"sb3_ext.{new}")).keys() <= vars(module).keys()
 
 
 def test_a_checkpoint_resumes():

@@ -1,11 +1,15 @@
 """A sparse Gaussian process as the dynamics model. It needs the ``gp`` extra."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch as th
 from torch import Tensor
 
 from sb3_ext.common.arguments import require_integers
 from sb3_ext.hmbsac.model.dynamics import Dataset, Dynamics
 from sb3_ext.hmbsac.model.losses import Moments
+from sb3_ext.offpolicy.compiler import eagerly
 
 try:
     import gpytorch
@@ -60,7 +64,7 @@ class SparseGP(Dynamics):
     def _pad(self, targets: Tensor) -> Tensor:
         return th.nn.functional.pad(targets, (0, self.n_outputs - targets.shape[1])).T
 
-    def minibatch_loss(self, data: Dataset, batch_size: int) -> Tensor:
+    def minibatch_loss(self, data: Dataset, batch_size: int, run: Callable[..., Any] = eagerly) -> Tensor:
         rows = th.randint(len(data.inputs), (batch_size,), device=data.inputs.device)
         elbo = gpytorch.mlls.VariationalELBO(self.likelihood, self.gp, num_data=self.n_seen)
         return -elbo(self.gp(data.inputs[rows]), self._pad(data.targets[rows]))[: data.targets.shape[1]].mean()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 LOG_VARIANCE_MIN, LOG_VARIANCE_MAX = -12.0, 1.0
+OUTLIER = 2.0
 
 
 class Moments(NamedTuple):
@@ -34,6 +35,13 @@ def regression_loss(mean: Tensor, log_variance: Tensor | None, target: Tensor) -
     if log_variance is None:
         return 0.5 * squared_error.mean()
     return 0.5 * (squared_error * th.exp(-log_variance) + log_variance).mean()
+
+
+def robust_loss(mean: Tensor, log_variance: Tensor | None, target: Tensor) -> Tensor:
+    """``regression_loss``, but growing only linearly beyond ``OUTLIER`` deviations (a pseudo-Huber loss)."""
+    log_variance = th.zeros_like(mean) if log_variance is None else log_variance
+    squared_z = (mean - target).square() * th.exp(-log_variance)
+    return (OUTLIER**2 * ((1 + squared_z / OUTLIER**2).sqrt() - 1) + 0.5 * log_variance).mean()
 
 
 def ensemble_moments(means: Tensor, variances: Tensor) -> Moments:
@@ -77,3 +85,23 @@ def terminal_bonus(rewards: Tensor, terminated: Tensor) -> Tensor:
         return rewards.new_zeros(())
     bonus = final.mean() - ordinary.mean()
     return bonus * (bonus > ordinary.max() - ordinary.min())
+
+
+def disagreement(epistemic_std: Tensor) -> Tensor:
+    """One figure for each row of (batch, outputs) scaled deviations."""
+    return epistemic_std.square().mean(-1).sqrt()
+
+
+def novelty(epistemic_std: Tensor, familiar: Tensor) -> Tensor:
+    """0 up to the disagreement that is ``familiar`` from the data, and the logarithm of their ratio beyond it."""
+    return (disagreement(epistemic_std) / familiar).clamp(min=1).log()
+
+
+def error_against_no_change(predicted: Tensor, actual: Tensor) -> Tensor:
+    """The squared error of (n, size) predicted changes, as a share of that of predicting none.
+
+    It is the mean over the columns that change, each counted as 1 at most, and 0 if there are none.
+    """
+    baseline = actual.square().sum(0)
+    shares = ((predicted - actual).square().sum(0) / baseline)[baseline > 0].clamp(max=1)
+    return shares.sum() / max(len(shares), 1)

@@ -1,10 +1,24 @@
 """Learns where episodes terminate."""
 
+from typing import NamedTuple
+
 import torch as th
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP
+
+FUNCTION = MLPFunction(F.silu)
+
+
+class Classifier(NamedTuple):
+    """The log-odds of terminating, (batch,), as a pure function."""
+
+    weights: list[Tensor]
+    log_odds: Tensor
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return FUNCTION(self.weights, inputs).flatten() + self.log_odds
 
 
 class TerminationModel(nn.Module):
@@ -17,12 +31,15 @@ class TerminationModel(nn.Module):
 
     def __init__(self, n_inputs: int) -> None:
         super().__init__()
-        self.network = StackedMLP(1, [n_inputs, 64, 64, 1], MLPFunction(F.silu))
+        self.network = StackedMLP(1, [n_inputs, 64, 64, 1], FUNCTION)
         self.register_buffer("log_odds", th.tensor(-th.inf))
+
+    def frozen(self) -> Classifier:
+        return Classifier([weight.detach() for weight in self.network.parameters()], self.log_odds)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """(batch,) booleans. All are false until a termination has been seen."""
-        return self.network(inputs).flatten() + self.log_odds > 0
+        return self.frozen()(inputs) > 0
 
     def fit(self, optimizer: th.optim.Optimizer, inputs: Tensor, terminated: Tensor, n_steps: int, batch_size: int) -> None:
         endings, others = inputs[terminated > 0], inputs[terminated == 0]

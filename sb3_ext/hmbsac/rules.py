@@ -1,0 +1,80 @@
+"""The settings that follow from the size of the task and from the data so far, where the user gives none."""
+
+import math
+from typing import Any
+
+# Up to this many observations and actions together, narrow networks are enough.
+SMALL_TASK = 8
+FIRST_LEARNING_RATE = 1e-3
+# From this many transitions on, there is one update a step.
+PLENTY = 6000
+# The steps for which one of HMBSAC's modes acts. A prime, so that the turns do not lock onto the episodes.
+TURN = 127
+FIRST_NOVELTY_COEF, TARGET_NOVELTY = 0.1, 0.15
+
+
+def _clip(value: float, low: int, high: int) -> int:
+    return min(max(round(value), low), high)
+
+
+def warm_up(task_size: int) -> int:
+    """Random steps before the first update. ``task_size`` is dim(s) + dim(a)."""
+    return _clip(8 * task_size**2, 100, 2000)
+
+
+def steps_between_fits(n_transitions: int) -> int:
+    """The model is refitted when the data has grown by a tenth."""
+    return _clip(n_transitions / 10, 25, 250)
+
+
+def updates_per_step(n_transitions: int) -> int:
+    """Many while each step still changes what is known, and one once it no longer does."""
+    return _clip(PLENTY / max(n_transitions, 1), 1, 10)
+
+
+def updates_ahead(n_transitions: int, n_steps: int) -> int:
+    """The updates that the next ``n_steps`` will bring."""
+    early = range(n_transitions, min(n_transitions + n_steps, PLENTY))
+    return sum(map(updates_per_step, early)) + n_steps - len(early)
+
+
+def learning_rate(n_updates: int) -> float:
+    """It falls with the updates made, not with the length of the run, so that a run can be stopped or extended anywhere."""
+    return max(FIRST_LEARNING_RATE * math.sqrt(5000 / max(n_updates, 5000)), 2e-4)
+
+
+def averaging_rate(n_updates: int) -> float:
+    """How far each update moves the average of the actor's weights: it spans a tenth of the updates, and 500 at most."""
+    return max(10 / (n_updates + 10), 0.002)
+
+
+def optimistic_rows(batch_size: int) -> int:
+    """A quarter of each batch trains the optimistic mode."""
+    return min(max(batch_size // 4, 1), batch_size - 1)
+
+
+def is_optimistic_turn(step: int) -> bool:
+    return step // TURN % 2 == 1
+
+
+def next_novelty_coef(coef: float, novelty: float) -> float:
+    """It rises while the optimistic mode's rollouts meet less novelty than the target, and falls while they meet more."""
+    return min(max(coef * math.exp(0.3 * max(1 - novelty / TARGET_NOVELTY, -1)), 0.01), 10.0)
+
+
+def policy_kwargs(task_size: int) -> dict[str, Any]:
+    return {"net_arch": [64, 64] if task_size <= SMALL_TASK else [128, 128], "activation_fn": "silu"}
+
+
+def ensemble_kwargs(task_size: int, given: dict[str, Any]) -> dict[str, Any]:
+    """``given``, completed. Every member is an elite, unless the user says otherwise."""
+    n_members = given.get("n_members", 7 if "n_elites" in given else 4)
+    net_arch = [64, 64, 64] if task_size <= SMALL_TASK else [192, 192, 192]
+    return {
+        "n_members": n_members,
+        "n_elites": n_members,
+        "net_arch": net_arch,
+        "prior_scale": 0.0,
+        "layer_norm": True,
+        "robust": True,
+    } | given

@@ -1,0 +1,117 @@
+"""Differentiable rollouts, the two modes, and the settings that follow a rule."""
+
+import inspect
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from torch.testing import assert_close
+
+from sb3_ext import HMBSAC, MBSAC
+from sb3_ext.hmbsac import rules
+from sb3_ext.hmbsac.model.losses import Moments
+from tests.algorithms import tiny
+from tests.support import differences, snapshot
+
+
+def moves_by_its_action(inputs):
+    mean = th.cat([inputs[:, 2:], inputs[:, :1]], dim=1)
+    return Moments(mean, th.full_like(mean, 0.5), th.full_like(mean, 3.0))
+
+
+def simulator(name, batch_size=8, aleatoric_noise=False, **kwargs):
+    """On Point, with s' = s + a and r = s[0], an epistemic deviation of 0.5 and noise of 3."""
+    model = tiny(name, "SB3Ext/Point-v0", auto_scale=False, torch_compile=False, aleatoric_noise=aleatoric_noise, **kwargs)
+    model.world_model.dynamics.predictors = lambda: (moves_by_its_action, [moves_by_its_action])
+    model._familiar = 0.5 / np.e
+    model._setup_learn(0)
+    return model._simulator(batch_size), [weight.detach().requires_grad_() for weight in model.actor.parameters()]
+
+
+def test_only_the_optimistic_rows_get_eta_and_the_bonus():
+    world, weights = simulator("hmbsac", beta=2, novelty_coef=7)
+    rollout, obs, *_ = world.roll_out(weights, th.zeros(8, 2), 1, 1)
+    action, eta = rollout.action[0].chunk(2, dim=1)
+    assert (eta[:2] != 0).all() and (eta[2:] == 0).all()
+    assert_close(obs[1], action + 2 * 0.5 * eta)
+    assert_close(rollout.reward[0], th.tensor([2 * 0.5 + 7] * 2 + [0] * 6))
+    assert rollout.features[0, :, -1].tolist() == [1] * 2 + [0] * 6
+
+
+def test_noise_moves_the_state_and_not_the_reward():
+    world, weights = simulator("mbsac", 4000, aleatoric_noise=True)
+    rollout, obs, *_ = world.roll_out(weights, th.zeros(4000, 2), 1, 1)
+    assert (obs[1] - rollout.action[0]).std().item() == pytest.approx(3, rel=0.05)
+    assert (rollout.reward == 0).all()
+
+
+def first_coordinate(obs, action, next_obs):
+    return obs[:, 0]
+
+
+@pytest.mark.parametrize("reward_fn", [None, first_coordinate, lambda obs, action, next_obs: obs.numpy()[:, 0]])
+def test_a_later_rewards_gradient_reaches_the_actor_through_the_model(reward_fn):
+    world, weights = simulator("mbsac", reward_fn=reward_fn)
+    rollout = world.for_update(weights, th.zeros(8, 2), 4, 3)
+    wanted = th.autograd.grad(rollout.action[:2, :, 0].sum(), weights, retain_graph=True)
+    assert all(gradient.any() for gradient in wanted)
+    assert_close(th.autograd.grad(rollout.reward[2].sum(), weights), wanted)
+
+
+def test_a_survey_ends_each_rollout_where_it_terminates():
+    world, _ = simulator("mbsac", 2, termination_fn=lambda obs, action, next_obs: next_obs[:, 0] > 0)
+    imagined, figures = world.survey(th.tensor([[50.0, 0], [-50, 0]]), 3, 0.9)
+    assert (imagined.terminated.sum(), len(imagined.obs), figures["mean_length"]) == (1, 4, 2)
+
+
+def test_the_modes_take_turns_to_gather_data_and_predict_is_neutral(monkeypatch):
+    monkeypatch.setattr(rules, "TURN", 10)
+    model, flags = tiny("hmbsac"), []
+    model.actor.register_forward_hook(lambda _, inputs, output: flags.append(inputs[0][0, -1].item()))
+    model.learn(40)
+    assert flags == [0] * 2 + [1] * 6 + [0] * 10 + [1] * 10
+    model.predict(np.zeros(3))
+    assert flags[-1] == 0
+
+
+def test_deterministic_actions_come_from_a_trailing_average_of_the_actor():
+    model, obs = tiny("mbsac", learning_rate=0.01).learn(60), np.random.randn(5, 3)
+    first, last = snapshot(tiny("mbsac")), snapshot(model)
+    start, actor, average = (
+        part[f"['policy']['{name}.weights.0']"] for part, name in ((first, "actor"), (last, "actor"), (last, "average_actor"))
+    )
+    assert 0 < (average - actor).norm() < 0.5 * (start - actor).norm()
+    before = model.predict(obs, deterministic=True)[0]
+    model.actor.weights[0].data.zero_()
+    assert (model.predict(obs, deterministic=True)[0] == before).all()
+
+
+def test_the_rules_set_what_the_user_leaves_out(monkeypatch):
+    monkeypatch.setattr(rules, "PLENTY", 60)
+    model = tiny("mbsac", gradient_steps=None, model_train_freq=None, learning_starts=19, train_freq=1).learn(72)
+    assert model._n_updates == sum(round(60 / n) for n in range(20, 73))
+    assert model.world_model.n_fits == 3
+    assert [tiny("mbsac", env, learning_starts=None).learning_starts for env in ("Pendulum-v1", "Hopper-v5")] == [128, 1568]
+
+
+@pytest.mark.parametrize(
+    "settings", [dict(real_ratio=0.5), dict(rollout_n_steps=4), dict(gradient_horizon=3), dict(sampling="ds")]
+)
+def test_each_setting_changes_what_is_learned(settings):
+    assert any("critic" in name for name in differences(tiny("hmbsac").learn(20), tiny("hmbsac", **settings).learn(20)))
+
+
+def test_the_horizon_can_change_at_load_but_not_to_or_from_0():
+    for saved, given in ((0, 2), (2, 0)):
+        tiny("hmbsac", gradient_horizon=saved).save("model")
+        with pytest.raises(ValueError, match=f"gradient_horizon cannot become {given}"):
+            HMBSAC.load("model", gradient_horizon=given)
+    assert differences(*(HMBSAC.load("model", gym.make("Pendulum-v1"), gradient_horizon=h).learn(20) for h in (2, 3)))
+
+
+def test_hmbsac_spells_out_mbsacs_arguments_with_the_same_defaults():
+    plain, optimistic = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()] for cls in (MBSAC, HMBSAC)
+    )
+    assert optimistic[:-2] == plain

@@ -1,0 +1,111 @@
+"""The maths of value gradients, on worked examples."""
+
+import math
+
+import pytest
+import torch as th
+from torch.testing import assert_close
+
+from sb3_ext.hmbsac import rules
+from sb3_ext.hmbsac.model import losses as model_losses
+from sb3_ext.hmbsac.model.reward_code import fit_reward_code
+from sb3_ext.offpolicy import losses
+from sb3_ext.offpolicy.adam import AdamState, limit_spikes
+from sb3_ext.offpolicy.transitions import Transitions
+from sb3_ext.offpolicy.update import Learner, Structure
+from sb3_ext.offpolicy.value_gradients import Rollout, Setting, actor_objective, critic_targets
+
+
+def column(*values):
+    return th.tensor(values, dtype=th.float32)[:, None]
+
+
+def test_returns_and_chances_stop_at_a_termination():
+    assert losses.returns_to_go(column(1, 2, 4), column(0.5, 0, 0.5), th.tensor([10.0])).flatten().tolist() == [2, 2, 9]
+    assert losses.reach_chances(column(0.5, 0.5, 0, 1)).flatten().tolist() == [1, 0.5, 0.25, 0]
+
+
+def test_returns_equal_their_definition():
+    rewards, discounts, last = th.randn(6, 9), th.rand(6, 9), th.randn(9)
+    weights = losses.reach_chances(th.cat([discounts, discounts[:1]]))
+    assert_close(losses.returns_to_go(rewards, discounts, last)[0], (weights * th.cat([rewards, last[None]])).sum(0))
+
+
+def worked_example():
+    """Two steps that pay 1 and 2, of which the second ends half the time. α is 0.5, γ 0.5, and values are 10 + 2 × output."""
+
+    def constant(weights, inputs):
+        return weights[0][:, None].expand(-1, len(inputs), -1)
+
+    def state(weight):
+        return AdamState([weight], [], [], th.zeros(()))
+
+    # With no noise, this actor's log-density is 0.
+    actor = th.tensor([[0, -0.5 * math.log(2 * math.pi)]])
+    learner = Learner(state(actor), state(column(1, 3)), state(th.tensor(0.5).log()), [column(4, -1)])
+    one = th.ones(1, 1)
+    setting = Setting(2, one, one, th.tensor([10.0]), th.tensor([2.0]), *th.tensor([1, 0.5, 0, 0]))
+    rollout = Rollout(th.zeros(3, 1, 1), th.zeros(2, 1, 1), column(-2, 4), column(0, 0), column(1, 2), column(1, 0.5))
+    return Structure(constant, constant, 1, 0.01, -1, True), learner, setting, rollout
+
+
+def test_the_actor_maximises_the_soft_return_with_the_critics_mean():
+    structure, learner, setting, rollout = worked_example()
+    soft_return = (1 + 1) + 0.5 * (2 - 2) + 0.25 * 0.5 * (10 + 2 * 2)
+    loss = actor_objective(structure, learner, setting, rollout, learner.actor.weights, th.zeros(1, 1))
+    assert loss.item() == pytest.approx(-soft_return / 2, abs=1e-4)
+
+
+def test_the_critics_target_ends_in_the_lowest_target_critic():
+    second = 2 + 0.5 * 0.5 * (10 + 2 * -1)
+    first = 1 + 0.5 * (second - 0.5 * 4)
+    assert_close(critic_targets(*worked_example(), th.zeros(1, 1)), (column(first, second) - 10) / 2, atol=1e-4, rtol=0)
+
+
+def test_the_range_of_values_follows_the_rewards_unit_and_sees_a_rare_penalty():
+    rewards, terminated, unit = th.randn(1000), th.zeros(1000), th.tensor(1.0)
+    plain = th.stack(losses.value_range(rewards, terminated, 0.99, unit))
+    assert_close(th.stack(losses.value_range(1e4 * rewards, terminated, 0.99, 1e4 * unit)), 1e4 * plain)
+    rewards[0], terminated[0] = -1e5, 1
+    assert losses.value_range(rewards, terminated, 0.99, unit)[1] > 100 * plain[1]
+    assert losses.value_range(th.ones(5), th.zeros(5), 1.0, unit) == pytest.approx((1000, 50))
+
+
+@pytest.mark.parametrize(("given", "limited"), [([3, 4], [3, 4]), ([30, 40], [3.6, 4.8]), ([math.nan, 1], [0, 1])])
+def test_only_a_spike_is_shortened(given, limited):
+    usual_length_2 = AdamState([], [], [th.tensor([1.0, 3])], th.tensor(1e5))
+    assert limit_spikes(usual_length_2, [th.tensor(given, dtype=th.float32)])[0].tolist() == pytest.approx(limited)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e6, -3e6), (1e-6, 0)])
+def test_the_reward_code_has_no_unit_and_keeps_each_endings_pay_apart(scale, offset):
+    states, plain = th.linspace(-1, 1, 101)[:, None], -th.rand(101).square()
+    plain[0], plain[-1] = -1000, 50
+    terminated = (states[:, 0].abs() == 1).float()
+    code, reference = (
+        fit_reward_code(Transitions(states, states, r, states, terminated)) for r in (scale * plain + offset, plain)
+    )
+    rewards = scale * plain + offset
+    assert_close(code.encode(rewards), reference.encode(plain), atol=1e-3, rtol=1e-3)
+    paid = code.decode(code.encode(rewards)) + terminated * code.ending_reward(0.9 * states, th.ones(1))
+    assert_close(paid, rewards, atol=1e-4 * scale, rtol=1e-4)
+    assert code.decode(th.tensor([-99.0, 99])).tolist() == pytest.approx(
+        [rewards[1:-1].min(), rewards[1:-1].max()], abs=1e-4 * scale
+    )
+
+
+def test_novelty_and_the_error_against_no_change():
+    assert model_losses.novelty(th.tensor([[0.1, 0.1], [2, 2]]), th.tensor(0.5)).tolist() == pytest.approx([0, math.log(4)])
+    actual = th.tensor([[2.0, 1e6, 1, 0], [-2, 1e6, 1, 0]])
+    predicted = th.tensor([[1.0, 1e6, 50, 3], [-1, 1e6, 50, 3]])
+    assert model_losses.error_against_no_change(predicted, actual).item() == pytest.approx((0.25 + 0 + 1) / 3)
+
+
+@pytest.mark.parametrize(("n_known", "n_steps"), [(0, 50), (500, 3000), (5000, 9000), (90_000, 10)])
+def test_the_updates_ahead_are_those_that_the_rule_will_make(n_known, n_steps):
+    assert rules.updates_ahead(n_known, n_steps) == sum(rules.updates_per_step(n_known + i) for i in range(n_steps))
+
+
+def test_the_novelty_coefficient_moves_against_the_novelty_that_it_brings():
+    low, settled, high = (rules.next_novelty_coef(1.0, share * rules.TARGET_NOVELTY) for share in (50, 1, 0))
+    assert 0.5 < low < settled == 1 < high < 2
