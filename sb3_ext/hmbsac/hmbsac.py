@@ -17,8 +17,12 @@ from sb3_ext.hmbsac.imagination import Imagination
 from sb3_ext.hmbsac.mbsac import MBSAC
 from sb3_ext.hmbsac.policies import HMBSACPolicy
 from sb3_ext.hmbsac.simulator import Optimism
+from sb3_ext.hmbsac.start_states import visited_states
 from sb3_ext.hmbsac.validation import check_schedule
 from sb3_ext.offpolicy.transitions import RealData
+
+# The real transitions that set what is familiar.
+N_FAMILIAR = 1024
 
 
 class HMBSAC(MBSAC):
@@ -43,9 +47,9 @@ class HMBSAC(MBSAC):
         buffer_size: int = 1_000_000,
         learning_starts: int | None = None,
         batch_size: int = 128,
-        tau: float = 0.01,
+        tau: float = 0.03,
         gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 1,
+        train_freq: int | tuple[int, str] = 5,
         gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         ent_coef: str | float = "auto_0.1",
@@ -89,8 +93,9 @@ class HMBSAC(MBSAC):
         self.beta = beta
         self.novelty_coef = novelty_coef
         self._auto_novelty_coef = rules.FIRST_NOVELTY_COEF
-        # The members' disagreement on the real data, at the last fit.
-        self._familiar = 1.0
+        # The members' disagreement on the real data at the last fit, for each output.
+        self._familiar = [1.0]
+        self._n_adoptions = 0
         super().__init__(**{name: arguments[name] for name in constructor_parameters(MBSAC)})
 
     def _setup_model(self) -> None:
@@ -118,8 +123,21 @@ class HMBSAC(MBSAC):
 
     def _fit_model(self, real: RealData) -> dict[str, float]:
         figures = super()._fit_model(real)
-        self._familiar = max(figures["disagreement"], 1e-6)
+        if self.gradient_horizon > 0:
+            self._familiar = self.world_model.familiar_deviations(real.sample(N_FAMILIAR)).tolist()
+            if self.batch_size > 1 and self.world_model.n_fits > 1:
+                self._compare_modes(real)
         return figures
+
+    def _compare_modes(self, real: RealData) -> None:
+        """Gradients only improve a policy locally, so the neutral mode would not find its own way to what the other found."""
+        with self._timed("rollouts"):
+            simulator, starts = self._simulator(self.batch_size), visited_states(real, self.world_model, self.batch_size, False)
+            gains = simulator.compare_modes(starts, rules.trial_length(self.gamma), self.gamma)
+        if rules.is_clear_gain(gains, self.policy.value_scale[0]):
+            self.policy.adopt_optimistic_mode()
+            self._n_adoptions += 1
+        self.logger.record("train/n_adoptions", self._n_adoptions)
 
     def _imagination(self) -> Imagination:
         return replace(super()._imagination(), beta=self._now("beta"))
@@ -132,7 +150,7 @@ class HMBSAC(MBSAC):
         if n_rows == 0:
             return None
         beta, familiar, coef = (
-            th.tensor(float(x), device=self.device) for x in (self._now("beta"), self._familiar, self._novelty_coef())
+            th.tensor(x, dtype=th.float32, device=self.device) for x in (self._now("beta"), self._familiar, self._novelty_coef())
         )
         reward_unit = self.policy.view(self._normalizer()).reward_std
         return Optimism(n_rows, self.world_model.dynamics.predictors()[0], beta, familiar, coef * reward_unit)

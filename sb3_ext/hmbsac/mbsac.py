@@ -91,9 +91,9 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         buffer_size: int = 1_000_000,
         learning_starts: int | None = None,
         batch_size: int = 128,
-        tau: float = 0.01,
+        tau: float = 0.03,
         gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 1,
+        train_freq: int | tuple[int, str] = 5,
         gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         ent_coef: str | float = "auto_0.1",
@@ -187,8 +187,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
             self._setup_model()
 
     def _setup_model(self) -> None:
-        layout = ObservationLayout(self.observation_space)
-        task_size = layout.size + spaces.flatdim(self.action_space)
+        layout, task_size = ObservationLayout(self.observation_space), self._task_size()
         if self.learning_starts is None:
             self.learning_starts = rules.warm_up(task_size)
         check_settings(self)
@@ -219,8 +218,11 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         self._runner: UpdateRunner | None = None
         self._complained_of: set[str] = set()
 
+    def _task_size(self) -> int:
+        return spaces.flatdim(self.observation_space) + spaces.flatdim(self.action_space)
+
     def _setup_lr_schedule(self) -> None:
-        rate = rules.FIRST_LEARNING_RATE if self.learning_rate is None else self.learning_rate
+        rate = rules.learning_rate(self._task_size(), 0) if self.learning_rate is None else self.learning_rate
         self.lr_schedule = FloatSchedule(make_schedule(rate, "learning_rate"))
 
     def _reset_ent_coefs(self) -> None:
@@ -342,9 +344,12 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
     def _simulator(self, batch_size: int) -> Simulator:
         return Simulator(self._imagination(), self._structure(), batch_size, self._optimism(batch_size), self._update_runner())
 
+    def _n_given_starts(self) -> int:
+        return 0 if self.start_state_fn is None else round(self.start_state_ratio * self.n_rollouts)
+
     def _start_states(self, real: RealData) -> Tensor:
-        n_given = 0 if self.start_state_fn is None else round(self.start_state_ratio * self.n_rollouts)
-        starts = visited_states(real, self.world_model, self.n_rollouts - n_given)
+        n_given = self._n_given_starts()
+        starts = visited_states(real, self.world_model, self.n_rollouts - n_given, self.gradient_horizon > 0)
         if self.start_state_fn is None or n_given == 0:
             return starts
         return th.cat([starts, given_states(self.start_state_fn, n_given, self.policy.layout, self.device)])
@@ -354,7 +359,8 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         with self._timed("rollouts"):
             starts = self._start_states(real)
             if self.gradient_horizon > 0:
-                self._imagined, figures = self._simulator(self.batch_size).survey(starts, length, self.gamma)
+                n_visited = self.n_rollouts - self._n_given_starts()
+                self._imagined, figures = self._simulator(self.batch_size).survey(starts, n_visited, length, self.gamma)
             else:
                 self._imagined, deviation = self._imagination().rollouts(starts, length, self.rollout_n_steps, self.gamma)
                 figures = {"epistemic_std": float(deviation), "mean_length": len(self._imagined.obs) / self.n_rollouts}
@@ -401,7 +407,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
 
     def _learning_rate(self) -> float:
         by_rule = self.learning_rate is None
-        rate = rules.learning_rate(self._n_updates) if by_rule else self.lr_schedule(self._current_progress_remaining)
+        rate = rules.learning_rate(self._task_size(), self._n_updates) if by_rule else self.lr_schedule(self._current_progress_remaining)
         for optimizer in (self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer):
             update_learning_rate(optimizer, rate)
         self.logger.record("train/learning_rate", rate)

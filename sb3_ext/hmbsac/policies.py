@@ -20,7 +20,7 @@ from sb3_ext.offpolicy.transitions import Transitions
 
 # Standardised observations are clipped to this, as by VecNormalize.
 FEATURE_LIMIT = 10.0
-VALUE_TRACKING_RATE = 0.1
+VALUE_TRACKING_RATE = 0.2
 
 
 class MBSACPolicy(BasePolicy):
@@ -109,7 +109,19 @@ class MBSACPolicy(BasePolicy):
         """Move the critics' scale in one mode toward these values."""
         rate = VALUE_TRACKING_RATE if self.value_scale[mode] > 0 else 1.0
         self.value_shift[mode].lerp_(typical, rate)
-        self.value_scale[mode].lerp_(spread, rate)
+        # A geometric mean, since the spread may have to fall by orders of magnitude.
+        self.value_scale[mode] = self.value_scale[mode] ** (1 - rate) * spread**rate
+
+    @th.no_grad()
+    def adopt_optimistic_mode(self) -> None:
+        """Make mode 0 act and value as mode 1 does, by moving the weights of the flag into the first layer's bias."""
+        for network in (self.actor, self.average_actor, self.critic, self.critic_target):
+            matrix, bias, *later = network.weights
+            of_flag = matrix[:, self.layout.size] if later else matrix[..., self.layout.size]
+            bias += of_flag[:, None]
+            of_flag.zero_()
+        for neutral, optimistic in (self.value_shift, self.value_scale, self.log_ent_coefs):
+            neutral.copy_(optimistic)
 
     def sample(self, flat_obs: Tensor, deterministic: bool = False) -> Tensor:
         """(a, η) in [-1, 1] for a batch of flat observations. Only while ``optimistic`` is set does a count on η."""

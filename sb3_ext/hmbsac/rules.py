@@ -3,14 +3,16 @@
 import math
 from typing import Any
 
+import torch as th
+from torch import Tensor
+
 # Up to this many observations and actions together, narrow networks are enough.
 SMALL_TASK = 8
-FIRST_LEARNING_RATE = 1e-3
 # From this many transitions on, there is one update a step.
-PLENTY = 6000
+PLENTY = 3000
 # The steps for which one of HMBSAC's modes acts. A prime, so that the turns do not lock onto the episodes.
 TURN = 127
-FIRST_NOVELTY_COEF, TARGET_NOVELTY = 0.1, 0.15
+FIRST_NOVELTY_COEF, MAX_NOVELTY_COEF, TARGET_NOVELTY = 3.0, 10.0, 0.15
 
 
 def _clip(value: float, low: int, high: int) -> int:
@@ -38,9 +40,9 @@ def updates_ahead(n_transitions: int, n_steps: int) -> int:
     return sum(map(updates_per_step, early)) + n_steps - len(early)
 
 
-def learning_rate(n_updates: int) -> float:
+def learning_rate(task_size: int, n_updates: int) -> float:
     """It falls with the updates made, not with the length of the run, so that a run can be stopped or extended anywhere."""
-    return max(FIRST_LEARNING_RATE * math.sqrt(5000 / max(n_updates, 5000)), 2e-4)
+    return (3e-3 if task_size <= SMALL_TASK else 1e-3) * max(math.sqrt(5000 / max(n_updates, 5000)), 0.2)
 
 
 def averaging_rate(n_updates: int) -> float:
@@ -59,7 +61,20 @@ def is_optimistic_turn(step: int) -> bool:
 
 def next_novelty_coef(coef: float, novelty: float) -> float:
     """It rises while the optimistic mode's rollouts meet less novelty than the target, and falls while they meet more."""
-    return min(max(coef * math.exp(0.3 * max(1 - novelty / TARGET_NOVELTY, -1)), 0.01), 10.0)
+    return min(max(coef * math.exp(0.3 * max(1 - novelty / TARGET_NOVELTY, -1)), 0.01), MAX_NOVELTY_COEF)
+
+
+def trial_length(gamma: float) -> int:
+    """The imagined steps over which the two modes are compared: the discount's horizon, and 100 at most."""
+    return round(1 / max(1 - gamma, 0.01))
+
+
+def is_clear_gain(gains: Tensor, value_spread: Tensor) -> bool:
+    """Whether the mean of (n,) differences of returns exceeds a third of their deviation, and the usual spread of values.
+
+    A smaller gain may be paid for after the trial's end, as by a robot that lunges and falls.
+    """
+    return bool(gains.mean() > th.maximum(gains.std(correction=0) / 3, value_spread))
 
 
 def policy_kwargs(task_size: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Rollouts inside the learned model that carry gradients back to the actor."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ class Optimism(NamedTuple):
     """What the first ``n_rows`` rows of a batch get: η's reach, and a bonus for novelty.
 
     :param model: The whole model, whose disagreement is the uncertainty.
-    :param familiar: The disagreement up to which a step is not novel.
+    :param familiar: The deviation of each output up to which a step is not novel.
     :param bonus: The reward for one unit of novelty.
     """
 
@@ -165,34 +166,61 @@ class Simulator:
         # A reward_fn need not be defined in the states beyond a termination.
         return rollout if self.reward_fn is None else rollout._replace(reward=rollout.reward.nan_to_num(0.0, 0.0, 0.0))
 
-    def survey(self, starts: Tensor, length: int, gamma: float) -> tuple[Transitions, dict[str, float]]:
+    def compare_modes(self, starts: Tensor, length: int, gamma: float) -> Tensor:
+        """How much more the optimistic mode's actions earn than the neutral one's, with no help from η and no bonus.
+
+        :param starts: A batch of states, of which the first half is used.
+        :return: One difference of discounted returns for each state of that half.
+        """
+        plain, view, optimism = copy.copy(self), self.world.view, self.world.optimism
+        assert optimism is not None
+        rows, half = th.arange(len(starts), device=starts.device), len(starts) // 2
+        plain.world = self.world._replace(
+            view=view._replace(flags=(rows >= half).float()[:, None]),
+            optimism=optimism._replace(beta=th.zeros_like(optimism.beta), bonus=th.zeros_like(optimism.bonus)),
+        )
+        rollout = plain.for_update(self._actor_weights(), starts[rows % half], length, 0)
+        returns = (reach_chances(gamma * rollout.survival) * rollout.reward).sum(0).detach()
+        return returns[half : 2 * half] - returns[:half]
+
+    def _actor_weights(self) -> list[Tensor]:
+        return [weight.detach().requires_grad_() for weight in self.policy.actor.parameters()]
+
+    def survey(self, starts: Tensor, n_visited: int, length: int, gamma: float) -> tuple[Transitions, dict[str, float]]:
         """Long rollouts without gradients. The critics' scale is moved toward the rewards that they meet.
 
-        :return: Their steps up to each termination, and figures to log.
+        :param n_visited: How many of ``starts``, from the first on, are real states.
+        :return: Their steps up to each termination, with those that pay a rare large reward repeated, and figures to log.
         """
         policy, batch_size = self.policy, len(self.modes)
-        weights = [weight.detach().requires_grad_() for weight in policy.actor.parameters()]
+        weights = self._actor_weights()
         # Shuffled, so that each mode gets every kind of start, and repeated to fill the last batch.
         order = th.randperm(math.ceil(len(starts) / batch_size) * batch_size, device=starts.device) % len(starts)
+        late = (2 * th.arange(1, length + 1, device=starts.device) > length)[:, None].expand(-1, batch_size)
         parts = []
-        for batch in starts[order].split(batch_size):
-            rollout, obs, novelty, deviation = self.roll_out(weights, batch, length, 0)
+        for rows in order.split(batch_size):
+            rollout, obs, novelty, deviation = self.roll_out(weights, starts[rows], length, 0)
             terminated = (rollout.survival < 0.5).float()
             alive, modes = reach_chances(1 - terminated) > 0, self.modes.argmax(1).expand(length, -1)
-            fields = obs[:-1], rollout.action, rollout.reward, obs[1:], terminated, modes, novelty, deviation
+            fields = obs[:-1], rollout.action, rollout.reward, obs[1:], terminated, modes, novelty, deviation, rows.expand(length, -1), late
             parts.append([field.detach()[alive] for field in fields])
-        *steps, modes, novelty, deviation = (th.cat(part) for part in zip(*parts, strict=True))
+        *steps, modes, novelty, deviation, origins, late = (th.cat(part) for part in zip(*parts, strict=True))
         imagined = Transitions(*steps)
         require_finite(imagined)
+        own_reward = imagined.reward if self.world.optimism is None else imagined.reward - self.world.optimism.bonus * novelty
+        kept = th.cat([th.arange(len(modes), device=modes.device), losses.prize_rows(own_reward)])
         for mode in range(policy.n_modes):
             # A batch of one row has no optimistic one.
             rows = modes == min(mode, int(modes.max()))
             policy.track_values(
-                mode, *value_range(imagined.reward[rows], imagined.terminated[rows], gamma, self.world.view.reward_std)
+                mode, *value_range(imagined.reward[rows], imagined.terminated[rows], late[rows], gamma, self.world.view.reward_std)
             )
         figures = {"mean_length": len(modes) / len(order)}
         if self.world.optimism is not None:
             eta = imagined.action[:, policy.action_dim :].abs()
             uncertain = {"novelty": novelty, "epistemic_std": deviation, "abs_eta": eta}
-            figures |= {name: float(values[modes == 1].mean()) for name, values in uncertain.items()}
-        return imagined, figures
+            # Given start states may be far from the data, through no merit of the actor.
+            rows = (modes == 1) & (origins < n_visited)
+            rows = rows if rows.any() else modes == 1
+            figures |= {name: float(values[rows].mean()) for name, values in uncertain.items()}
+        return imagined.take(kept), figures

@@ -4,12 +4,15 @@ import torch as th
 from torch import Tensor
 
 from sb3_ext.common.arguments import FunctionLike, resolve_function
+from sb3_ext.hmbsac.model.losses import prize_rows
 from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.offpolicy.observations import ObservationLayout
 from sb3_ext.offpolicy.transitions import RealData
 
 # A loaded model is refitted once the buffer holds as many transitions as it was fitted on, or this many.
 MIN_REFIT_DATA = 2000
+# The most transitions that are searched for prizes at a time.
+MAX_SEARCHED = 10_000
 
 
 def missing_data(real: RealData, world_model: WorldModel) -> float:
@@ -21,10 +24,22 @@ def missing_data(real: RealData, world_model: WorldModel) -> float:
     return 0.0 if real.buffer.full or len(real) >= needed else 1 - len(real) / needed
 
 
-def visited_states(real: RealData, world_model: WorldModel, n: int) -> Tensor:
-    """From the buffer and, for the share that it lacks, from those saved with the model."""
+def visited_states(real: RealData, world_model: WorldModel, n: int, favour_prizes: bool) -> Tensor:
+    """From the buffer and, for the share that it lacks, from those saved with the model.
+
+    :param favour_prizes: Start more often where a rare large reward was paid.
+    """
     n_remembered, remembered = round(missing_data(real, world_model) * n), world_model.visited
-    return th.cat([real.sample(n - n_remembered).obs, remembered[th.randint(len(remembered), (n_remembered,))]])
+    if favour_prizes:
+        data = real.latest(len(real)) if len(real) <= MAX_SEARCHED else real.sample(MAX_SEARCHED)
+        seen = _draw(th.cat([data.obs, data.obs[prize_rows(data.reward)]]), n - n_remembered)
+    else:
+        seen = real.sample(n - n_remembered).obs
+    return th.cat([seen, _draw(remembered, n_remembered)])
+
+
+def _draw(states: Tensor, n: int) -> Tensor:
+    return states[th.randint(len(states), (n,))]
 
 
 def given_states(start_state_fn: FunctionLike, n: int, layout: ObservationLayout, device: th.device) -> Tensor:

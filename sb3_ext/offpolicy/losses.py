@@ -54,15 +54,21 @@ def reach_chances(survival: Tensor) -> Tensor:
     return th.stack(chances)
 
 
-def value_range(rewards: Tensor, terminated: Tensor, gamma: float, reward_unit: Tensor) -> tuple[Tensor, Tensor]:
-    """A typical value and a typical spread of values, from (n,) rewards of a policy and its terminations."""
+def value_range(rewards: Tensor, terminated: Tensor, late: Tensor, gamma: float, reward_unit: Tensor) -> tuple[Tensor, Tensor]:
+    """A typical value and a typical spread of values, from the (n,) steps of a policy's rollouts.
+
+    Too large a spread makes the critics too coarse for a precise policy, so only what lasts is summed over the horizon.
+
+    :param late: Whether each step is far enough into its rollout for its reward to be one that lasts.
+    """
     horizon = 1 / max(1 - gamma, 1 / MAX_HORIZON)
     ordinary = th.where(terminated > 0, rewards.median(), rewards)
-    typical = horizon * ordinary.median()
-    # A termination changes the values of the few states before it, by what it pays less what it forgoes.
-    from_endings = 2.5 * (terminated * (rewards - typical).square()).mean()
-    from_rewards = (horizon / 4) ** 2 * (ordinary.var(correction=0) + (reward_unit / 5).square())
-    return typical, (from_rewards + from_endings).sqrt()
+    lasting = ordinary[late] if late.any() else ordinary
+    typical = horizon * lasting.median()
+    # A termination changes the values of some ten states before it, by what it pays less what it forgoes.
+    from_endings = 10 * (terminated * (rewards - typical).abs()).mean()
+    parts = horizon / 4 * lasting.std(correction=0), 2 * ordinary.std(correction=0), from_endings, reward_unit
+    return typical, th.stack(parts).norm()
 
 
 def critic_loss(q: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:

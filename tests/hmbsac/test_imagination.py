@@ -17,7 +17,7 @@ from tests.support import ToyEnv
 
 
 def with_mock_model(name, **kwargs):
-    model = tiny(name, "SB3Ext/Point-v0", **kwargs)
+    model = tiny(name, "SB3Ext/Point-v0", **dict(gradient_horizon=0, auto_scale=False, aleatoric_noise=False) | kwargs)
     model.world_model.predict = lambda obs, *_: Moments(*(th.tensor(row).expand(len(obs), 3) for row in MOMENTS))
     return model._imagination()
 

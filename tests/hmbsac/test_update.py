@@ -35,7 +35,7 @@ def actor_layout(actor, part):
 def test_losses_gradients_and_step_equal_sb3s(monkeypatch):
     shared = dict(learning_rate=1e-2, tau=0.1, gamma=0.9, ent_coef="auto_0.5", buffer_size=1, device="cpu")
     stock = SAC("MlpPolicy", ToyEnv(), policy_kwargs=dict(net_arch=[16, 12]), **shared)
-    ours = MBSAC("MlpPolicy", ToyEnv(), policy_kwargs=dict(net_arch=[16, 12], layer_norm=False), **shared)
+    ours = MBSAC("MlpPolicy", ToyEnv(), policy_kwargs=dict(net_arch=[16, 12], layer_norm=False, activation_fn="relu"), **shared)
     structure, learner = ours._learner()
     for parameter in stock.critic_target.parameters():
         parameter.data += 0.1 * th.randn_like(parameter)
@@ -77,10 +77,10 @@ def test_compiled_equals_eager_and_resumes_exactly():
     assert differences(compiled, resume("run", "Pendulum-v1")) == []
 
 
-@pytest.mark.parametrize(("threshold", "compiled"), [(20, 1), (30, 0)])
+@pytest.mark.parametrize(("threshold", "compiled"), [(50, 1), (60, 0)])
 def test_auto_compiles_only_a_run_long_enough(threshold, compiled, monkeypatch, capsys):
     monkeypatch.setattr(mbsac, "MIN_UPDATES_TO_COMPILE", threshold)
-    monkeypatch.setattr(compiler, "_compiled_update", lambda on_cpu: update.sac_update)
+    monkeypatch.setattr(compiler, "_compiled", lambda function, on_cpu: function)
     assert tiny("mbsac", verbose=1).learn(40).logger.name_to_value["train/compiled"] == compiled
     assert ("compiling the update" if compiled else "running eagerly") in capsys.readouterr().out
 

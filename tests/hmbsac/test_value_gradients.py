@@ -24,7 +24,7 @@ def simulator(name, batch_size=8, aleatoric_noise=False, **kwargs):
     """On Point, with s' = s + a and r = s[0], an epistemic deviation of 0.5 and noise of 3."""
     model = tiny(name, "SB3Ext/Point-v0", auto_scale=False, torch_compile=False, aleatoric_noise=aleatoric_noise, **kwargs)
     model.world_model.dynamics.predictors = lambda: (moves_by_its_action, [moves_by_its_action])
-    model._familiar = 0.5 / np.e
+    model._familiar = [0.5 / np.e]
     model._setup_learn(0)
     return model._simulator(batch_size), [weight.detach().requires_grad_() for weight in model.actor.parameters()]
 
@@ -61,7 +61,7 @@ def test_a_later_rewards_gradient_reaches_the_actor_through_the_model(reward_fn)
 
 def test_a_survey_ends_each_rollout_where_it_terminates():
     world, _ = simulator("mbsac", 2, termination_fn=lambda obs, action, next_obs: next_obs[:, 0] > 0)
-    imagined, figures = world.survey(th.tensor([[50.0, 0], [-50, 0]]), 3, 0.9)
+    imagined, figures = world.survey(th.tensor([[50.0, 0], [-50, 0]]), 2, 3, 0.9)
     assert (imagined.terminated.sum(), len(imagined.obs), figures["mean_length"]) == (1, 4, 2)
 
 

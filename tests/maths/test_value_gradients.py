@@ -94,6 +94,30 @@ def test_the_reward_code_has_no_unit_and_keeps_each_endings_pay_apart(scale, off
     )
 
 
+def test_the_robust_loss_is_gaussian_near_the_mean_and_linear_far_from_it():
+    zeros = th.zeros(1, 1)
+    near, far, farther = (model_losses.robust_loss(zeros, zeros, zeros + error).item() for error in (0.1, 1000, 1001))
+    assert near == pytest.approx(0.5 * 0.1**2, rel=1e-3)
+    assert farther - far == pytest.approx(model_losses.OUTLIER, rel=1e-3)
+
+
+def test_the_robust_loss_pulls_equally_on_outputs_of_any_precision():
+    std, mean = th.tensor([[1e-3, 1.0]]), th.zeros(1, 2, requires_grad=True)
+    model_losses.robust_loss(mean, 2 * std.log(), 1.5 * std).backward()
+    assert mean.grad[0, 0].item() == pytest.approx(mean.grad[0, 1].item(), rel=1e-4) != 0
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e5, -1e6)])
+def test_only_rare_large_rewards_are_repeated(scale, offset):
+    rewards = th.zeros(10_001)
+    assert len(model_losses.prize_rows(scale * rewards + offset)) == 0
+    rewards[7] = 1
+    # One in 10,001 lies 100 deviations above the mean.
+    assert model_losses.prize_rows(scale * rewards + offset).tolist() == [7] * round((100 - 3) ** 2 / 4)
+    assert len(model_losses.prize_rows(-scale * rewards + offset)) == 0
+    assert len(model_losses.prize_rows(scale * th.randn(10_000) + offset)) < 10
+
+
 def test_novelty_and_the_error_against_no_change():
     assert model_losses.novelty(th.tensor([[0.1, 0.1], [2, 2]]), th.tensor(0.5)).tolist() == pytest.approx([0, math.log(4)])
     actual = th.tensor([[2.0, 1e6, 1, 0], [-2, 1e6, 1, 0]])

@@ -9,6 +9,9 @@ from torch.nn import functional as F
 
 LOG_VARIANCE_MIN, LOG_VARIANCE_MAX = -12.0, 1.0
 OUTLIER = 2.0
+FAMILIAR_QUANTILE = 0.9
+# A reward this many deviations above the mean is a prize, and prizes add up to this share of a sample.
+PRIZE, PRIZE_SHARE = 3.0, 0.25
 
 
 class Moments(NamedTuple):
@@ -38,10 +41,15 @@ def regression_loss(mean: Tensor, log_variance: Tensor | None, target: Tensor) -
 
 
 def robust_loss(mean: Tensor, log_variance: Tensor | None, target: Tensor) -> Tensor:
-    """``regression_loss``, but growing only linearly beyond ``OUTLIER`` deviations (a pseudo-Huber loss)."""
+    """``regression_loss``, but growing only linearly beyond ``OUTLIER`` deviations (a pseudo-Huber loss).
+
+    Each output is weighted by its deviation (Seitzer et al. 2022). Otherwise those that are already fitted best would
+    have the steepest gradients, and take all of the network.
+    """
     log_variance = th.zeros_like(mean) if log_variance is None else log_variance
     squared_z = (mean - target).square() * th.exp(-log_variance)
-    return (OUTLIER**2 * ((1 + squared_z / OUTLIER**2).sqrt() - 1) + 0.5 * log_variance).mean()
+    weight = (0.5 * log_variance.detach()).softmax(-1)
+    return (weight * (OUTLIER**2 * ((1 + squared_z / OUTLIER**2).sqrt() - 1) + 0.5 * log_variance)).sum(-1).mean()
 
 
 def ensemble_moments(means: Tensor, variances: Tensor) -> Moments:
@@ -87,14 +95,32 @@ def terminal_bonus(rewards: Tensor, terminated: Tensor) -> Tensor:
     return bonus * (bonus > ordinary.max() - ordinary.min())
 
 
+def prize_rows(rewards: Tensor) -> Tensor:
+    """Indices, with repeats, of the rare large ones among (n,) rewards: the rows to add to a sample so that they count.
+
+    However rare a prize is, its repeats number nearly ``PRIZE_SHARE`` of n. Rewards of ordinary spread get next to none.
+    """
+    z_scores = ((rewards - rewards.mean()) / rewards.std(correction=0)).nan_to_num(0.0, 0.0, 0.0)
+    return th.repeat_interleave((PRIZE_SHARE * (z_scores - PRIZE).clamp(min=0).square()).round().long())
+
+
 def disagreement(epistemic_std: Tensor) -> Tensor:
     """One figure for each row of (batch, outputs) scaled deviations."""
     return epistemic_std.square().mean(-1).sqrt()
 
 
+def familiar_deviations(epistemic_std: Tensor) -> Tensor:
+    """(outputs,) deviations that only a tenth of the real data's (n, outputs) exceed, in the sense of ``novelty``.
+
+    Each output counts in units of its own mean, or the one that is hardest to fit would hide all others.
+    """
+    usual = epistemic_std.mean(0).clamp(min=1e-6)
+    return usual * disagreement(epistemic_std / usual).quantile(FAMILIAR_QUANTILE).clamp(min=1)
+
+
 def novelty(epistemic_std: Tensor, familiar: Tensor) -> Tensor:
-    """0 up to the disagreement that is ``familiar`` from the data, and the logarithm of their ratio beyond it."""
-    return (disagreement(epistemic_std) / familiar).clamp(min=1).log()
+    """0 up to the deviations that are ``familiar`` from the data, and the logarithm of their ratio beyond them."""
+    return disagreement(epistemic_std / familiar).clamp(min=1).log()
 
 
 def error_against_no_change(predicted: Tensor, actual: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from sb3_ext.offpolicy.transitions import Transitions
 
 N_ENDINGS = 32
-# The least width, as a share of the rewards' deviation. Where most rewards are equal, their median distance is 0.
+# The least width, as a share of the rewards' deviation. Where most rewards are the best one, their median distance from it is 0.
 MIN_WIDTH = 0.1
 
 
 class RewardCode(NamedTuple):
-    """A reward is learned as asinh((r - centre) / width), which is precise near the usual rewards and calm far from them.
+    """A reward is learned as asinh((r - high) / width), which is precise near the best rewards and calm far from them.
 
     Rewards are held to the range of the steps that did not terminate. What a termination pays beyond that range is looked up
     in ``ending_rewards``: a network would smear such a jump over the states before the end.
@@ -21,7 +21,6 @@ class RewardCode(NamedTuple):
     :param endings: (n, size) states in which episodes terminated.
     """
 
-    centre: Tensor
     width: Tensor
     low: Tensor
     high: Tensor
@@ -29,10 +28,10 @@ class RewardCode(NamedTuple):
     ending_rewards: Tensor
 
     def encode(self, reward: Tensor) -> Tensor:
-        return ((reward.clamp(self.low, self.high) - self.centre) / self.width).asinh()
+        return ((reward.clamp(self.low, self.high) - self.high) / self.width).asinh()
 
     def decode(self, code: Tensor) -> Tensor:
-        return self.centre + self.width * code.clamp(self.encode(self.low), self.encode(self.high)).sinh()
+        return self.high + self.width * code.clamp(min=self.encode(self.low)).clamp(max=0).sinh()
 
     def ending_reward(self, state: Tensor, scale: Tensor) -> Tensor:
         """What the nearest known termination paid beyond the range, for (batch, size) states with columns of this scale."""
@@ -42,12 +41,12 @@ class RewardCode(NamedTuple):
 def fit_reward_code(data: Transitions) -> RewardCode:
     ended = data.terminated > 0
     ordinary = data.reward if ended.all() else data.reward[~ended]
-    centre, (low, high) = ordinary.median(), ordinary.aminmax()
-    width = th.maximum((ordinary - centre).abs().median(), MIN_WIDTH * ordinary.std(correction=0))
+    low, high = ordinary.aminmax()
+    width = th.maximum((high - ordinary).median(), MIN_WIDTH * ordinary.std(correction=0))
     final = data.take(ended.nonzero().flatten()) if ended.any() else data
     final = final.take(th.linspace(0, len(final.obs) - 1, N_ENDINGS, device=ended.device).round().long())
     excess = final.reward - final.reward.clamp(low, high)
-    return RewardCode(centre, th.where(high > low, width, 1.0), low, high, final.next_obs, excess)
+    return RewardCode(th.where(high > low, width, 1.0), low, high, final.next_obs, excess)
 
 
 class SavedRewardCode(nn.Module):
@@ -55,7 +54,7 @@ class SavedRewardCode(nn.Module):
 
     def __init__(self, obs_dim: int) -> None:
         super().__init__()
-        blank = RewardCode(*(th.tensor(x) for x in (0.0, 1.0, 0.0, 0.0)), th.zeros(N_ENDINGS, obs_dim), th.zeros(N_ENDINGS))
+        blank = RewardCode(*(th.tensor(x) for x in (1.0, 0.0, 0.0)), th.zeros(N_ENDINGS, obs_dim), th.zeros(N_ENDINGS))
         for name, value in blank._asdict().items():
             self.register_buffer(name, value)
 

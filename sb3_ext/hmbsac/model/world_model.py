@@ -20,8 +20,6 @@ MAX_HOLDOUT = 2048
 N_REMEMBERED = 1024
 # Scaled inputs are clipped to this, which bounds the prediction and so keeps a rollout that has strayed finite.
 INPUT_LIMIT = 50.0
-# Disagreement up to this quantile of that on the holdout counts as familiar.
-FAMILIAR_QUANTILE = 0.9
 # The newest transitions' share of what a fit without early stopping trains on.
 RECENT_SHARE = 1 / 8
 
@@ -133,16 +131,17 @@ class WorldModel(nn.Module):
     ) -> dict[str, float]:
         """Fit the dynamics and the temperature, and return the figures to log. Errors are in scaled units.
 
-        :param patience: With None, the fit takes all its steps, and draws more often on ``recent``.
+        :param patience: With None, the fit takes all its steps, and draws more often on ``recent`` and on rare large rewards.
         """
         train_set = self._dataset(train, learn_reward)
         holdout_set = dynamics.Dataset(*(part[:MAX_HOLDOUT] for part in self._dataset(holdout, learn_reward)))
         self.dynamics.before_fit(train_set, int(self.input_scaler.count))
         if patience is None:
+            repeated = [train, train.take(losses.prize_rows(train.reward))]
             if recent is not None and len(recent.obs) > 0:
                 rows = th.arange(round(RECENT_SHARE * len(train.obs)), device=recent.obs.device) % len(recent.obs)
-                repeated = self._dataset(recent.take(rows), learn_reward)
-                train_set = dynamics.Dataset(*map(th.cat, zip(train_set, repeated, strict=True)))
+                repeated.append(recent.take(rows))
+            train_set = self._dataset(Transitions(*map(th.cat, zip(*repeated, strict=True))), learn_reward)
             loss, n_steps = (
                 dynamics.anneal(self.dynamics, optimizer, train_set, holdout_set, max_steps, batch_size, run),
                 max_steps,
@@ -169,7 +168,7 @@ class WorldModel(nn.Module):
             "error_vs_no_change": float(
                 losses.error_against_no_change(change / self.target_scaler.std[:-1], actual / self.target_scaler.std[:-1])
             ),
-            "disagreement": float(losses.disagreement(prediction.epistemic_std).quantile(FAMILIAR_QUANTILE)),
+            "disagreement": float(losses.disagreement(prediction.epistemic_std).mean()),
             "calibration": float(losses.calibration_score(z_scores / self.temperature)),
             "temperature": float(self.temperature),
         }
@@ -180,6 +179,15 @@ class WorldModel(nn.Module):
             self.terminal_bonus.copy_(losses.terminal_bonus(data.reward, data.terminated))
         else:
             self.reward_code.fit(data)
+            if self.target_scaler.running:
+                # The code has changed, so the statistics of the earlier ones no longer apply.
+                codes = self._targets(data)[:, -1]
+                self.target_scaler.mean[-1], self.target_scaler.variance[-1] = codes.mean(), codes.var(correction=0)
+
+    @th.no_grad()
+    def familiar_deviations(self, data: Transitions) -> Tensor:
+        """The scaled epistemic deviation of each output up to which a step is no more novel than ``data``."""
+        return losses.familiar_deviations(self.dynamics.predict(self._inputs(data.obs, data.action)).epistemic_std)
 
     def fit_termination(self, optimizer: th.optim.Optimizer, data: Transitions, n_steps: int, batch_size: int) -> None:
         self.termination.fit(optimizer, self._inputs(data.next_obs, data.action), data.terminated, n_steps, batch_size)
