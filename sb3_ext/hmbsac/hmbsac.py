@@ -49,7 +49,7 @@ class HMBSAC(MBSAC):
         batch_size: int = 128,
         tau: float = 0.03,
         gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 5,
+        train_freq: int | tuple[int, str] | None = None,
         gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         ent_coef: str | float = "auto_0.1",
@@ -132,7 +132,10 @@ class HMBSAC(MBSAC):
     def _compare_modes(self, real: RealData) -> None:
         """Gradients only improve a policy locally, so the neutral mode would not find its own way to what the other found."""
         with self._timed("rollouts"):
-            simulator, starts = self._simulator(self.batch_size), visited_states(real, self.world_model, self.batch_size, False)
+            simulator, starts = (
+                self._simulator(self.batch_size),
+                visited_states(real, self.world_model, self.batch_size, False),
+            )
             gains = simulator.compare_modes(starts, rules.trial_length(self.gamma), self.gamma)
         if rules.is_clear_gain(gains, self.policy.value_scale[0]):
             self.policy.adopt_optimistic_mode()
@@ -150,7 +153,8 @@ class HMBSAC(MBSAC):
         if n_rows == 0:
             return None
         beta, familiar, coef = (
-            th.tensor(x, dtype=th.float32, device=self.device) for x in (self._now("beta"), self._familiar, self._novelty_coef())
+            th.tensor(x, dtype=th.float32, device=self.device)
+            for x in (self._now("beta"), self._familiar, self._novelty_coef())
         )
         reward_unit = self.policy.view(self._normalizer()).reward_std
         return Optimism(n_rows, self.world_model.dynamics.predictors()[0], beta, familiar, coef * reward_unit)

@@ -93,7 +93,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         batch_size: int = 128,
         tau: float = 0.03,
         gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 5,
+        train_freq: int | tuple[int, str] | None = None,
         gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         ent_coef: str | float = "auto_0.1",
@@ -140,7 +140,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
             batch_size,
             tau,
             gamma,
-            train_freq,
+            rules.train_freq(gradient_steps) if train_freq is None else train_freq,
             gradient_steps,  # type: ignore[arg-type]
             action_noise,
             policy_kwargs=policy_kwargs,
@@ -407,7 +407,11 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
 
     def _learning_rate(self) -> float:
         by_rule = self.learning_rate is None
-        rate = rules.learning_rate(self._task_size(), self._n_updates) if by_rule else self.lr_schedule(self._current_progress_remaining)
+        rate = (
+            rules.learning_rate(self._task_size(), self._n_updates)
+            if by_rule
+            else self.lr_schedule(self._current_progress_remaining)
+        )
         for optimizer in (self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer):
             update_learning_rate(optimizer, rate)
         self.logger.record("train/learning_rate", rate)

@@ -29,6 +29,11 @@ def steps_between_fits(n_transitions: int) -> int:
     return _clip(n_transitions / 10, 25, 250)
 
 
+def train_freq(gradient_steps: int | None) -> int:
+    """Updates are cheaper in rounds. But a number of them that the user gives is one for every step, as in SAC."""
+    return 5 if gradient_steps is None else 1
+
+
 def updates_per_step(n_transitions: int) -> int:
     """Many while each step still changes what is known, and one once it no longer does."""
     return _clip(PLENTY / max(n_transitions, 1), 1, 10)

@@ -202,7 +202,18 @@ class Simulator:
             rollout, obs, novelty, deviation = self.roll_out(weights, starts[rows], length, 0)
             terminated = (rollout.survival < 0.5).float()
             alive, modes = reach_chances(1 - terminated) > 0, self.modes.argmax(1).expand(length, -1)
-            fields = obs[:-1], rollout.action, rollout.reward, obs[1:], terminated, modes, novelty, deviation, rows.expand(length, -1), late
+            fields = (
+                obs[:-1],
+                rollout.action,
+                rollout.reward,
+                obs[1:],
+                terminated,
+                modes,
+                novelty,
+                deviation,
+                rows.expand(length, -1),
+                late,
+            )
             parts.append([field.detach()[alive] for field in fields])
         *steps, modes, novelty, deviation, origins, late = (th.cat(part) for part in zip(*parts, strict=True))
         imagined = Transitions(*steps)
@@ -213,7 +224,8 @@ class Simulator:
             # A batch of one row has no optimistic one.
             rows = modes == min(mode, int(modes.max()))
             policy.track_values(
-                mode, *value_range(imagined.reward[rows], imagined.terminated[rows], late[rows], gamma, self.world.view.reward_std)
+                mode,
+                *value_range(imagined.reward[rows], imagined.terminated[rows], late[rows], gamma, self.world.view.reward_std),
             )
         figures = {"mean_length": len(modes) / len(order)}
         if self.world.optimism is not None:

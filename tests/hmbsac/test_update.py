@@ -35,7 +35,9 @@ def actor_layout(actor, part):
 def test_losses_gradients_and_step_equal_sb3s(monkeypatch):
     shared = dict(learning_rate=1e-2, tau=0.1, gamma=0.9, ent_coef="auto_0.5", buffer_size=1, device="cpu")
     stock = SAC("MlpPolicy", ToyEnv(), policy_kwargs=dict(net_arch=[16, 12]), **shared)
-    ours = MBSAC("MlpPolicy", ToyEnv(), policy_kwargs=dict(net_arch=[16, 12], layer_norm=False, activation_fn="relu"), **shared)
+    ours = MBSAC(
+        "MlpPolicy", ToyEnv(), policy_kwargs=dict(net_arch=[16, 12], layer_norm=False, activation_fn="relu"), **shared
+    )
     structure, learner = ours._learner()
     for parameter in stock.critic_target.parameters():
         parameter.data += 0.1 * th.randn_like(parameter)

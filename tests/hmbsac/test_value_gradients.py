@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from sb3_ext import HMBSAC, MBSAC
 from sb3_ext.hmbsac import rules
 from sb3_ext.hmbsac.model.losses import Moments
+from sb3_ext.hmbsac.simulator import Simulator
 from tests.algorithms import tiny
 from tests.support import differences, snapshot
 
@@ -73,6 +74,45 @@ def test_the_modes_take_turns_to_gather_data_and_predict_is_neutral(monkeypatch)
     assert flags == [0] * 2 + [1] * 6 + [0] * 10 + [1] * 10
     model.predict(np.zeros(3))
     assert flags[-1] == 0
+
+
+def test_the_modes_are_compared_without_eta_or_the_bonus():
+    world, _ = simulator("hmbsac", beta=2, novelty_coef=7, policy_kwargs=dict(net_arch=[]))
+    matrix, bias = (weight.data.zero_() for weight in world.policy.actor.weights)
+    # With no noise, the neutral mode stands still, and the flag sends the first coordinate and its η up at full speed.
+    bias[..., 4:] = -20
+    matrix[0, [0, 2], -1] = 20
+    gains = world.compare_modes(th.zeros(8, 2), 3, 0.5)
+    assert gains.tolist() == pytest.approx([0 + 0.5 * 1 + 0.25 * 2] * 4, abs=1e-3)
+
+
+@pytest.mark.parametrize("net_arch", [[], [8], [8, 8]])
+def test_an_adoption_makes_the_neutral_mode_act_and_value_as_the_optimistic_one_did(net_arch):
+    policy = tiny("hmbsac", policy_kwargs=dict(net_arch=net_arch)).learn(30).policy
+    obs, action = th.randn(5, 3), th.rand(5, 4)
+
+    def outputs(mode):
+        features = th.cat([obs, th.full((5, 1), mode)], dim=1)
+        values = policy.value_shift[mode] + policy.value_scale[mode] * policy.critic(th.cat([features, action], dim=1))
+        return policy.actor(features), policy.average_actor(features), values, policy.log_ent_coefs[mode].clone()
+
+    neutral, optimistic = outputs(0), outputs(1)
+    assert not th.allclose(neutral[0], optimistic[0])
+    policy.adopt_optimistic_mode()
+    assert_close(outputs(0), optimistic)
+    assert_close(outputs(1), optimistic)
+
+
+@pytest.mark.parametrize(("gain", "adopts"), [(1e9, True), (0.0, False)])
+def test_the_modes_are_compared_after_each_fit_but_the_first(monkeypatch, gain, adopts):
+    monkeypatch.setattr(Simulator, "compare_modes", lambda *_: th.full((4,), gain))
+    model = tiny("hmbsac").learn(40)
+    assert model.world_model.n_fits > 2 and model._n_adoptions == adopts * (model.world_model.n_fits - 1)
+
+
+def test_a_given_number_of_updates_is_made_after_every_step():
+    model = MBSAC("MlpPolicy", "Pendulum-v1", gradient_steps=2, learning_starts=10, real_ratio=1).learn(17)
+    assert model._n_updates == 14
 
 
 def test_deterministic_actions_come_from_a_trailing_average_of_the_actor():

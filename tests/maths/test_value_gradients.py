@@ -63,12 +63,32 @@ def test_the_critics_target_ends_in_the_lowest_target_critic():
 
 
 def test_the_range_of_values_follows_the_rewards_unit_and_sees_a_rare_penalty():
-    rewards, terminated, unit = th.randn(1000), th.zeros(1000), th.tensor(1.0)
-    plain = th.stack(losses.value_range(rewards, terminated, 0.99, unit))
-    assert_close(th.stack(losses.value_range(1e4 * rewards, terminated, 0.99, 1e4 * unit)), 1e4 * plain)
+    rewards, terminated, late, unit = th.randn(1000), th.zeros(1000), th.arange(1000) >= 500, th.tensor(1.0)
+    plain = th.stack(losses.value_range(rewards, terminated, late, 0.99, unit))
+    assert_close(th.stack(losses.value_range(1e4 * rewards, terminated, late, 0.99, 1e4 * unit)), 1e4 * plain)
     rewards[0], terminated[0] = -1e5, 1
-    assert losses.value_range(rewards, terminated, 0.99, unit)[1] > 100 * plain[1]
-    assert losses.value_range(th.ones(5), th.zeros(5), 1.0, unit) == pytest.approx((1000, 50))
+    assert losses.value_range(rewards, terminated, late, 0.99, unit)[1] == pytest.approx(1000, rel=0.01)
+
+
+def test_only_the_rewards_that_last_are_summed_over_the_horizon():
+    rewards, late = th.tensor([-1.0, -1, 1, 1]), th.tensor([False, False, True, True])
+    assert losses.value_range(rewards, th.zeros(4), late, 0.99, th.tensor(0.0)) == pytest.approx((100, 2))
+    assert losses.value_range(th.ones(4), th.zeros(4), late, 1.0, th.tensor(3.0)) == pytest.approx((1000, 3))
+
+
+@pytest.mark.parametrize(
+    ("gains", "spread", "is_clear"), [([2, 4], 2, True), ([2, 4], 4, False), ([-9, 15], 2, False), ([-4, -2], 0, False)]
+)
+def test_a_gain_is_clear_if_it_stands_out_from_its_noise_and_from_the_spread_of_values(gains, spread, is_clear):
+    assert rules.is_clear_gain(th.tensor(gains, dtype=th.float32), th.tensor(float(spread))) is is_clear
+
+
+def test_a_tenth_of_the_data_is_novel_and_a_precise_output_counts_as_much_as_a_rough_one():
+    deviations = (0.3 * th.randn(2000, 2)).exp() * th.tensor([1e-3, 1.0])
+    familiar = model_losses.familiar_deviations(deviations)
+    assert (model_losses.novelty(deviations, familiar) > 0).float().mean().item() == pytest.approx(0.1, abs=0.002)
+    tenfold_in_one = familiar * (1 + 9 * th.eye(2))
+    assert model_losses.novelty(tenfold_in_one, familiar).tolist() == pytest.approx([0.5 * math.log(101 / 2)] * 2)
 
 
 @pytest.mark.parametrize(("given", "limited"), [([3, 4], [3, 4]), ([30, 40], [3.6, 4.8]), ([math.nan, 1], [0, 1])])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from sb3_ext.offpolicy.transitions import Transitions
 
 N_ENDINGS = 32
-# The least width, as a share of the rewards' deviation. Where most rewards are the best one, their median distance from it is 0.
+# The least width, as a share of the rewards' deviation. If most rewards are the best, their median distance from it is 0.
 MIN_WIDTH = 0.1
 
 
