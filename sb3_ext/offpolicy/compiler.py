@@ -15,6 +15,8 @@ MIN_UPDATES_TO_COMPILE = 15_000
 NOTICE = "compiling the update. That takes up to three minutes, and seconds once PyTorch has cached the result."
 # Each network shape compiles anew, and a hyperparameter search tries many more than PyTorch's default of 8.
 RECOMPILE_LIMIT = 256
+# PyTorch's cache does not tell CPUs apart unless this is stated. Code cached on another kind then crashes or gives NaN.
+VECTOR_BITS = {"AVX2": 256, "AVX512": 512}
 
 Result = TypeVar("Result")
 
@@ -22,7 +24,8 @@ Result = TypeVar("Result")
 @functools.cache
 def _compiled(function: Callable[..., Result], on_cpu: bool) -> Callable[..., Result]:
     # At these sizes, calling the kernels from C++ instead of Python is a fifth of the time.
-    compiled = th.compile(function, fullgraph=True, dynamic=False, options={"cpp_wrapper": on_cpu})
+    options: dict[str, Any] = {"cpp_wrapper": on_cpu, "cpp.simdlen": VECTOR_BITS.get(th.backends.cpu.get_cpu_capability())}
+    compiled = th.compile(function, fullgraph=True, dynamic=False, options=options)
     return th._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)(compiled)
 
 
