@@ -15,6 +15,7 @@ from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.hmbsac import rules
 from sb3_ext.hmbsac.imagination import Imagination
 from sb3_ext.hmbsac.mbsac import MBSAC
+from sb3_ext.hmbsac.model import losses
 from sb3_ext.hmbsac.policies import HMBSACPolicy
 from sb3_ext.hmbsac.simulator import Optimism
 from sb3_ext.hmbsac.start_states import visited_states
@@ -95,6 +96,8 @@ class HMBSAC(MBSAC):
         self._auto_novelty_coef = rules.FIRST_NOVELTY_COEF
         # The members' disagreement on the real data at the last fit, for each output.
         self._familiar = [1.0]
+        # What the real data itself then scores, and so what a rollout gets without trying.
+        self._usual_novelty = 0.0
         self._n_adoptions = 0
         super().__init__(**{name: arguments[name] for name in constructor_parameters(MBSAC)})
 
@@ -124,7 +127,9 @@ class HMBSAC(MBSAC):
     def _fit_model(self, real: RealData) -> dict[str, float]:
         figures = super()._fit_model(real)
         if self.gradient_horizon > 0:
-            self._familiar = self.world_model.familiar_deviations(real.sample(N_FAMILIAR)).tolist()
+            deviations = self.world_model.epistemic_deviations(real.sample(N_FAMILIAR))
+            familiar = losses.familiar_deviations(deviations)
+            self._familiar, self._usual_novelty = familiar.tolist(), float(losses.novelty(deviations, familiar).mean())
             if self.batch_size > 1 and self.world_model.n_fits > 1:
                 self._compare_modes(real)
         return figures
@@ -164,7 +169,8 @@ class HMBSAC(MBSAC):
         assert self._imagined is not None
         self.logger.record("imagined/beta", self._now("beta"))
         if "novelty" in figures:
-            self._auto_novelty_coef = rules.next_novelty_coef(self._auto_novelty_coef, figures["novelty"])
+            gained = figures["novelty"] - self._usual_novelty
+            self._auto_novelty_coef = rules.next_novelty_coef(self._task_size(), self._auto_novelty_coef, gained)
             self.logger.record("imagined/novelty_coef", self._novelty_coef())
         else:
             self.logger.record("imagined/abs_eta", float(self._imagined.action[:, self.policy.action_dim :].abs().mean()))

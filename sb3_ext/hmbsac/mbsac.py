@@ -237,7 +237,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
 
     def _updates_due(self, n_steps: int) -> int:
         if self.gradient_steps is None:
-            return n_steps * rules.updates_per_step(self._n_known())
+            return n_steps * rules.updates_per_step(self._task_size(), self._n_known())
         return super()._updates_due(n_steps)
 
     def _n_known(self) -> int:
@@ -263,7 +263,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
             # Too little to split into training and holdout data.
             n_real = batch_size
         if n_real < batch_size:
-            interval = self.model_train_freq or rules.steps_between_fits(len(real))
+            interval = self.model_train_freq or rules.steps_between_fits(self._task_size(), len(real))
             due = self._steps_since_fit >= interval or self.world_model.n_fits == 0
             if due and missing_data(real, self.world_model) == 0:
                 self._fit_model(real)
@@ -372,7 +372,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
     def _updates_ahead(self) -> float:
         n_steps = self._total_timesteps - self.num_timesteps
         if self.gradient_steps is None:
-            return rules.updates_ahead(self._n_known(), n_steps)
+            return rules.updates_ahead(self._task_size(), self._n_known(), n_steps)
         assert isinstance(self.train_freq, TrainFreq)
         steps_per_round = self.n_envs * self.train_freq.frequency
         if self.train_freq.unit == TrainFrequencyUnit.EPISODE:

@@ -12,7 +12,9 @@ SMALL_TASK = 8
 PLENTY = 3000
 # The steps for which one of HMBSAC's modes acts. A prime, so that the turns do not lock onto the episodes.
 TURN = 127
-FIRST_NOVELTY_COEF, MAX_NOVELTY_COEF, TARGET_NOVELTY = 3.0, 10.0, 0.15
+FIRST_NOVELTY_COEF, MAX_NOVELTY_COEF = 3.0, 10.0
+# The model of a small task soon becomes so precise that a short way beyond the data already counts as novel.
+TARGET_NOVELTY, SMALL_TARGET_NOVELTY = 0.15, 0.5
 
 
 def _clip(value: float, low: int, high: int) -> int:
@@ -24,9 +26,9 @@ def warm_up(task_size: int) -> int:
     return _clip(8 * task_size**2, 100, 2000)
 
 
-def steps_between_fits(n_transitions: int) -> int:
-    """The model is refitted when the data has grown by a tenth."""
-    return _clip(n_transitions / 10, 25, 250)
+def steps_between_fits(task_size: int, n_transitions: int) -> int:
+    """The model is refitted when the data has grown by a tenth, and sooner on a small task, where a fit costs little."""
+    return _clip(n_transitions / 10, 25, 50 if task_size <= SMALL_TASK else 250)
 
 
 def train_freq(gradient_steps: int | None) -> int:
@@ -34,15 +36,15 @@ def train_freq(gradient_steps: int | None) -> int:
     return 5 if gradient_steps is None else 1
 
 
-def updates_per_step(n_transitions: int) -> int:
-    """Many while each step still changes what is known, and one once it no longer does."""
-    return _clip(PLENTY / max(n_transitions, 1), 1, 10)
+def updates_per_step(task_size: int, n_transitions: int) -> int:
+    """Many while each step still changes what is known. A small task keeps more, since they cost it little."""
+    return _clip(PLENTY / max(n_transitions, 1), 3 if task_size <= SMALL_TASK else 1, 10)
 
 
-def updates_ahead(n_transitions: int, n_steps: int) -> int:
+def updates_ahead(task_size: int, n_transitions: int, n_steps: int) -> int:
     """The updates that the next ``n_steps`` will bring."""
     early = range(n_transitions, min(n_transitions + n_steps, PLENTY))
-    return sum(map(updates_per_step, early)) + n_steps - len(early)
+    return sum(updates_per_step(task_size, n) for n in early) + (n_steps - len(early)) * updates_per_step(task_size, PLENTY)
 
 
 def learning_rate(task_size: int, n_updates: int) -> float:
@@ -64,9 +66,10 @@ def is_optimistic_turn(step: int) -> bool:
     return step // TURN % 2 == 1
 
 
-def next_novelty_coef(coef: float, novelty: float) -> float:
+def next_novelty_coef(task_size: int, coef: float, novelty: float) -> float:
     """It rises while the optimistic mode's rollouts meet less novelty than the target, and falls while they meet more."""
-    return min(max(coef * math.exp(0.3 * max(1 - novelty / TARGET_NOVELTY, -1)), 0.01), MAX_NOVELTY_COEF)
+    shortfall = 1 - novelty / (SMALL_TARGET_NOVELTY if task_size <= SMALL_TASK else TARGET_NOVELTY)
+    return min(max(coef * math.exp(0.3 * min(max(shortfall, -1), 1)), 0.01), MAX_NOVELTY_COEF)
 
 
 def trial_length(gamma: float) -> int:

@@ -10,8 +10,10 @@ from torch.nn import functional as F
 LOG_VARIANCE_MIN, LOG_VARIANCE_MAX = -12.0, 1.0
 OUTLIER = 2.0
 FAMILIAR_QUANTILE = 0.9
-# A reward this many deviations above the mean is a prize, and prizes add up to this share of a sample.
-PRIZE, PRIZE_SHARE = 3.0, 0.25
+# Prizes begin this many widths of the tail above it. The least width is a share of the rewards' deviation.
+PRIZE, LEAST_TAIL = 4.0, 0.1
+# From this many prizes on, their repeats make up this share of a sample.
+ENOUGH_PRIZES, PRIZE_SHARE = 8, 0.25
 
 
 class Moments(NamedTuple):
@@ -98,10 +100,14 @@ def terminal_bonus(rewards: Tensor, terminated: Tensor) -> Tensor:
 def prize_rows(rewards: Tensor) -> Tensor:
     """Indices, with repeats, of the rare large ones among (n,) rewards: the rows to add to a sample so that they count.
 
-    However rare a prize is, its repeats number nearly ``PRIZE_SHARE`` of n. Rewards of ordinary spread get next to none.
+    A prize lies far beyond the upper tail of the rest, as given by their 90% and 99% quantiles. The deviation would not do
+    as a measure, since the costs of actions may make up most of it. Rewards with an ordinary tail have no prizes.
     """
-    z_scores = ((rewards - rewards.mean()) / rewards.std(correction=0)).nan_to_num(0.0, 0.0, 0.0)
-    return th.repeat_interleave((PRIZE_SHARE * (z_scores - PRIZE).clamp(min=0).square()).round().long())
+    ranked = rewards.sort().values
+    good, best = (ranked[int(level * (len(ranked) - 1))] for level in (0.9, 0.99))
+    tail = th.maximum(best - good, LEAST_TAIL * rewards.std(correction=0))
+    weights = ((rewards - good) / (PRIZE * tail) - 1).nan_to_num(0.0, 0.0, 0.0).clamp(0, 1)
+    return th.repeat_interleave((PRIZE_SHARE * len(rewards) * weights / weights.sum().clamp(min=ENOUGH_PRIZES)).round().long())
 
 
 def disagreement(epistemic_std: Tensor) -> Tensor:

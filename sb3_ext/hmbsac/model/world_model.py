@@ -185,9 +185,9 @@ class WorldModel(nn.Module):
                 self.target_scaler.mean[-1], self.target_scaler.variance[-1] = codes.mean(), codes.var(correction=0)
 
     @th.no_grad()
-    def familiar_deviations(self, data: Transitions) -> Tensor:
-        """The scaled epistemic deviation of each output up to which a step is no more novel than ``data``."""
-        return losses.familiar_deviations(self.dynamics.predict(self._inputs(data.obs, data.action)).epistemic_std)
+    def epistemic_deviations(self, data: Transitions) -> Tensor:
+        """(n, outputs), in scaled units."""
+        return self.dynamics.predict(self._inputs(data.obs, data.action)).epistemic_std
 
     def fit_termination(self, optimizer: th.optim.Optimizer, data: Transitions, n_steps: int, batch_size: int) -> None:
         self.termination.fit(optimizer, self._inputs(data.next_obs, data.action), data.terminated, n_steps, batch_size)
