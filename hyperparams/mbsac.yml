@@ -29,7 +29,7 @@ MountainCarContinuous-v0:
 
 InvertedPendulum-v5:
   policy: MlpPolicy
-  n_timesteps: 6000
+  n_timesteps: 8000
   termination_fn: sb3_ext.hmbsac.termination_fns.inverted_pendulum
 
 Reacher-v5:

@@ -126,7 +126,8 @@ def main() -> None:
     from sb3_ext import MBSAC
 
     for width in args.widths:
-        ours = {"policy_kwargs": {"layer_norm": False}, "real_ratio": 1, "policy_delay": 1}
+        plain_sac = {"real_ratio": 1, "gradient_horizon": 0, "auto_scale": False}
+        ours = {"policy_kwargs": {"layer_norm": False, "activation_fn": "relu"}, **plain_sac}
         timers = {
             "SB3 SAC": library_timer(SAC, width),
             "sb3-ext, eager": library_timer(MBSAC, width, torch_compile=False, **ours),

@@ -170,7 +170,7 @@ class HMBSAC(MBSAC):
         self.logger.record("imagined/beta", self._now("beta"))
         if "novelty" in figures:
             gained = figures["novelty"] - self._usual_novelty
-            self._auto_novelty_coef = rules.next_novelty_coef(self._task_size(), self._auto_novelty_coef, gained)
+            self._auto_novelty_coef = rules.next_novelty_coef(self._auto_novelty_coef, gained)
             self.logger.record("imagined/novelty_coef", self._novelty_coef())
         else:
             self.logger.record("imagined/abs_eta", float(self._imagined.action[:, self.policy.action_dim :].abs().mean()))

@@ -234,6 +234,9 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         self._steps_since_scaling += self.n_envs
         self._steps_since_fit += self.n_envs
         self._steps_since_rollouts += self.n_envs
+        if self.auto_scale and self.num_timesteps >= self.learning_starts and self.policy.obs_scaler.count == 0:
+            # The policy starts to act now, which may be some steps before its first update.
+            self._update_scales(self._real_data())
 
     def _updates_due(self, n_steps: int) -> int:
         if self.gradient_steps is None:

@@ -12,9 +12,8 @@ SMALL_TASK = 8
 PLENTY = 3000
 # The steps for which one of HMBSAC's modes acts. A prime, so that the turns do not lock onto the episodes.
 TURN = 127
-FIRST_NOVELTY_COEF, MAX_NOVELTY_COEF = 3.0, 10.0
-# The model of a small task soon becomes so precise that a short way beyond the data already counts as novel.
-TARGET_NOVELTY, SMALL_TARGET_NOVELTY = 0.15, 0.5
+# With a higher target, the optimistic mode runs to extremes, such as top speed, and passes by what lies between known states.
+FIRST_NOVELTY_COEF, MAX_NOVELTY_COEF, TARGET_NOVELTY = 3.0, 10.0, 0.15
 
 
 def _clip(value: float, low: int, high: int) -> int:
@@ -66,9 +65,9 @@ def is_optimistic_turn(step: int) -> bool:
     return step // TURN % 2 == 1
 
 
-def next_novelty_coef(task_size: int, coef: float, novelty: float) -> float:
+def next_novelty_coef(coef: float, novelty: float) -> float:
     """It rises while the optimistic mode's rollouts meet less novelty than the target, and falls while they meet more."""
-    shortfall = 1 - novelty / (SMALL_TARGET_NOVELTY if task_size <= SMALL_TASK else TARGET_NOVELTY)
+    shortfall = 1 - novelty / TARGET_NOVELTY
     return min(max(coef * math.exp(0.3 * min(max(shortfall, -1), 1)), 0.01), MAX_NOVELTY_COEF)
 
 

@@ -133,7 +133,9 @@ class Simulator:
         """Follow the actor with these weights. Rows go on after they terminate, so that every step has the same shape."""
         world, device = self.world, starts.device
         action_noise, state_noise = (th.randn(length, *like.shape, device=device) for like in (world.mask, starts))
-        obs, features, actions, terms = [starts], [world.view.obs(starts)], [], []
+        obs, features = [starts], [world.view.obs(starts)]
+        actions: list[Tensor] = []
+        terms: list[Tensor] = []
         for step, member in enumerate(th.randint(len(self.models), (length,)).tolist()):
             state = obs[-1], features[-1]
             if step == 0 or step >= n_differentiable:

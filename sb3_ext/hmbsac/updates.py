@@ -90,6 +90,6 @@ class Agent:
 
     def _count_update(self) -> None:
         if self.policy.value_gradients:
-            average = list(self.policy.average_actor.weights.parameters())
+            average: list[Tensor] = list(self.policy.average_actor.weights.parameters())
             th._foreach_lerp_(average, self.learner.actor.weights, rules.averaging_rate(self.n_updates))
         self.n_updates += 1

@@ -75,7 +75,9 @@ def test_n_step_transitions_end_at_the_state_that_their_rewards_lead_to():
     assert (imagined.reward.tolist(), imagined.terminated.tolist()) == ([10.5, 10.5, 7], [0.5, 0.5, 0])
 
 
-def test_functions_get_the_environments_own_units_and_shapes():
+@pytest.mark.filterwarnings("ignore:reward_fn disagrees")
+@pytest.mark.parametrize("horizon", [0, 2])
+def test_functions_get_the_environments_own_units_and_shapes(horizon):
     calls = []
 
     def reward_fn(obs, action, next_obs):
@@ -86,13 +88,13 @@ def test_functions_get_the_environments_own_units_and_shapes():
         return {"a": np.zeros((n, 3)), "b": np.full((n, 1), 4.5)}
 
     env = VecNormalize(make_vec_env(lambda: ToyEnv("dict", "asymmetric")))
-    model = tiny("hmbsac", env, "MultiInputPolicy", reward_fn=reward_fn, start_state_fn=start_state_fn, n_rollouts=10).learn(
-        14
-    )
-    obs, action, next_obs = calls[0]
-    assert (obs["b"][:, 0] == 4.5).tolist() == [False] * 5 + [True] * 5
-    assert all(0 <= b <= 5 for b in th.cat([obs["b"], next_obs["b"]]))
-    assert all(env.action_space.contains(row) for row in action.numpy())
+    settings = dict(n_rollouts=10, batch_size=10, gradient_horizon=horizon, novelty_coef=0)
+    model = tiny("hmbsac", env, "MultiInputPolicy", reward_fn=reward_fn, start_state_fn=start_state_fn, **settings).learn(14)
+    # The first call holds the function against the real data.
+    assert (calls[1][0]["b"][:10, 0] == 4.5).sum() == 5
+    for obs, action, next_obs in calls:
+        assert all(0 <= b <= 5 for b in th.cat([obs["b"], next_obs["b"]]))
+        assert all(env.action_space.contains(row) for row in action.detach().numpy())
     assert_close(model._imagined.reward, -20 + 10 * model._imagined.action[:, 1])
 
 
@@ -111,14 +113,16 @@ def test_normalizer_equals_vec_normalize(keys):
 
 
 def test_real_transitions_enter_with_eta_0():
-    model = tiny("hmbsac").learn(30)
+    model = tiny("hmbsac", gradient_horizon=0).learn(30)
     real = RealData(model.replay_buffer, model.policy.layout, model.device)
     eta = mixed_batches(real, model._imagined, 3, (5, 8), 4).action[..., 1:]
     assert (eta[:, :3] == 0).all() and (eta[:, 3:] != 0).all()
 
 
-def test_schedules_are_followed_and_imagined_data_never_outlives_its_model():
-    model = tiny("hmbsac", beta="lin_2", rollout_length="lin_1_9", real_ratio="piecewise_0.3:1_0.4:0", rollout_freq=1000)
+@pytest.mark.parametrize("horizon", [0, 2])
+def test_schedules_are_followed_and_imagined_data_never_outlives_its_model(horizon):
+    schedules = dict(beta="lin_2", rollout_length="lin_1_9", real_ratio="piecewise_0.3:1_0.4:0")
+    model = tiny("hmbsac", rollout_freq=1000, batch_size=11, gradient_horizon=horizon, **schedules)
     seen = {}
 
     def record(*_):

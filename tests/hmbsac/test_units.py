@@ -55,8 +55,13 @@ def test_a_reward_function_that_contradicts_the_data_is_reported(sign, n_expecte
 
 
 class RandomWalk(PointEnv):
+    def __init__(self):
+        super().__init__()
+        # The environment's own generator has the seed of the random actions, and would repeat them.
+        self.generator = np.random.default_rng(7)
+
     def step(self, action):
-        return super().step(self.np_random.uniform(-0.1, 0.1, 2))
+        return super().step(self.generator.uniform(-0.1, 0.1, 2))
 
 
 def test_a_model_that_cannot_predict_is_reported():

@@ -110,10 +110,11 @@ def test_policy_delay():
     assert steps == [model._n_updates, model._n_updates // 3] == [30, 10]
 
 
-def test_real_ratio_1_fits_no_model_and_leaves_eta_out():
-    model = tiny("hmbsac", real_ratio=1)
+@pytest.mark.parametrize("horizon", [0, 2])
+def test_real_ratio_1_fits_no_model_and_leaves_eta_out(horizon):
+    model = tiny("hmbsac", real_ratio=1, gradient_horizon=horizon)
     before = snapshot(model)
-    eta_rows, eta_columns = (model.critic.weights[0][:, 4:], model.actor.weights[-2][:, [1, 2, 3, 5, 6, 7]].clone())
+    eta_rows, eta_columns = (model.critic.weights[0][:, -3:], model.actor.weights[-2][:, [1, 2, 3, 5, 6, 7]].clone())
     eta_rows_before = eta_rows.clone()
     model.learn(50)
     assert isinstance(model, HMBSAC) and model._n_updates > 0 and model._imagined is None

@@ -106,7 +106,7 @@ def test_an_adoption_makes_the_neutral_mode_act_and_value_as_the_optimistic_one_
 @pytest.mark.parametrize(("gain", "adopts"), [(1e9, True), (0.0, False)])
 def test_the_modes_are_compared_after_each_fit_but_the_first(monkeypatch, gain, adopts):
     monkeypatch.setattr(Simulator, "compare_modes", lambda *_: th.full((4,), gain))
-    model = tiny("hmbsac").learn(40)
+    model = tiny("hmbsac").learn(50)
     assert model.world_model.n_fits > 2 and model._n_adoptions == adopts * (model.world_model.n_fits - 1)
 
 
@@ -130,7 +130,7 @@ def test_deterministic_actions_come_from_a_trailing_average_of_the_actor():
 def test_the_rules_set_what_the_user_leaves_out(monkeypatch):
     monkeypatch.setattr(rules, "PLENTY", 60)
     model = tiny("mbsac", gradient_steps=None, model_train_freq=None, learning_starts=19, train_freq=1).learn(72)
-    assert model._n_updates == sum(round(60 / n) for n in range(20, 73))
+    assert model._n_updates == sum(max(round(60 / n), 3) for n in range(20, 73))
     assert model.world_model.n_fits == 3
     assert [tiny("mbsac", env, learning_starts=None).learning_starts for env in ("Pendulum-v1", "Hopper-v5")] == [128, 1568]
 

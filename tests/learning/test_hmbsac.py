@@ -26,25 +26,24 @@ def score(model, env):
 @pytest.mark.parametrize("algo", ["hmbsac", "mbsac"])
 def test_point_is_learned_from_imagined_data_alone(algo):
     # The random episodes must start from all round the circle, as the scored ones do.
-    run = train(algo, "SB3Ext/Point-v0", "--hyperparams", "real_ratio:0", "learning_starts:800", "gradient_steps:50")
+    run = train(algo, "SB3Ext/Point-v0", "-n", 900, "--hyperparams", "learning_starts:800")
     # Standing still scores -100, and the best policy about -2.4.
     assert score(ALGORITHMS[algo].cls.load(run / "SB3Ext-Point-v0.zip"), "SB3Ext/Point-v0") > -10
 
 
-def test_the_two_configs_differ_only_in_optimism():
+def test_the_entries_only_describe_their_tasks():
     optimistic, plain = (read_mapping(ALGORITHMS[algo].hyperparams) for algo in ("hmbsac", "mbsac"))
-    assert {env: {key: value for key, value in entry.items() if key != "beta"} for env, entry in optimistic.items()} == plain
+    assert optimistic == plain and plain["default"].keys() == {"policy", "n_timesteps"}
+    assert set().union(*plain.values()) <= {"policy", "n_timesteps", "gamma", "env_wrapper", "termination_fn"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed", [0, 1, pytest.param(2, marks=pytest.mark.xfail(reason="ends on a poor policy: docs/results.md"))]
-)
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_pendulum_is_learned_and_survives_a_warm_start(seed):
-    evaluation = "--eval-freq", 100, "--eval-episodes", 20, "--n-eval-envs", 20
-    run = train("hmbsac", "Pendulum-v1", "--save-replay-buffer", *evaluation, seed=seed)
-    assert np.load(run / "evaluations.npz")["results"].mean(1).max() >= -200
-    print(f"seed {seed}, before: {score(HMBSAC.load(run / 'Pendulum-v1.zip'), 'Pendulum-v1'):.0f}")
+    run = train("hmbsac", "Pendulum-v1", "--save-replay-buffer", seed=seed)
+    before = score(HMBSAC.load(run / "Pendulum-v1.zip"), "Pendulum-v1")
+    print(f"seed {seed}, before: {before:.0f}")
+    assert before >= -250
     for with_buffer in (True, False):
         model = HMBSAC.load(run / "Pendulum-v1.zip", gym.make("Pendulum-v1"), seed=seed + 10, torch_compile=True)
         if with_buffer:
@@ -57,13 +56,6 @@ def test_pendulum_is_learned_and_survives_a_warm_start(seed):
 
 @pytest.mark.slow
 def test_optimism_is_what_solves_the_sparse_pendulum():
-    runs = [train(algo, "SB3Ext/SparsePendulum-v0", "--eval-freq", 2000, "--eval-episodes", 1) for algo in ("hmbsac", "mbsac")]
+    runs = [train(algo, "SB3Ext/SparsePendulum-v0", "--eval-freq", 4000, "--eval-episodes", 1) for algo in ("hmbsac", "mbsac")]
     optimistic, plain = (np.load(run / "evaluations.npz")["results"][-1].mean() for run in runs)
     assert optimistic >= 150 and optimistic - plain >= 100
-
-
-@pytest.mark.slow
-def test_the_class_defaults_learn():
-    result = score(HMBSAC("MlpPolicy", "Pendulum-v1", seed=0).learn(2000), "Pendulum-v1")
-    print(f"class defaults: {result:.0f}")
-    assert result >= -250

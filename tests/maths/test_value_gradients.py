@@ -109,9 +109,7 @@ def test_the_reward_code_has_no_unit_and_keeps_each_endings_pay_apart(scale, off
     assert_close(code.encode(rewards), reference.encode(plain), atol=1e-3, rtol=1e-3)
     paid = code.decode(code.encode(rewards)) + terminated * code.ending_reward(0.9 * states, th.ones(1))
     assert_close(paid, rewards, atol=1e-4 * scale, rtol=1e-4)
-    assert code.decode(th.tensor([-99.0, 99])).tolist() == pytest.approx(
-        [rewards[1:-1].min(), rewards[1:-1].max()], abs=1e-4 * scale
-    )
+    assert_close(code.decode(th.tensor([-99.0, 99])), th.stack(rewards[1:-1].aminmax()), atol=1e-4 * scale, rtol=0)
 
 
 def test_the_robust_loss_is_gaussian_near_the_mean_and_linear_far_from_it():
@@ -132,10 +130,16 @@ def test_only_rare_large_rewards_are_repeated(scale, offset):
     rewards = th.zeros(10_001)
     assert len(model_losses.prize_rows(scale * rewards + offset)) == 0
     rewards[7] = 1
-    # One in 10,001 lies 100 deviations above the mean.
-    assert model_losses.prize_rows(scale * rewards + offset).tolist() == [7] * round((100 - 3) ** 2 / 4)
+    # One of the eight prizes that would share a quarter of the sample.
+    assert model_losses.prize_rows(scale * rewards + offset).tolist() == [7] * round(10_001 / 4 / 8)
     assert len(model_losses.prize_rows(-scale * rewards + offset)) == 0
-    assert len(model_losses.prize_rows(scale * th.randn(10_000) + offset)) < 10
+    assert len(model_losses.prize_rows(scale * th.randn(10_000, generator=th.Generator().manual_seed(0)) + offset)) == 0
+
+
+def test_the_costs_of_actions_do_not_hide_a_small_prize():
+    rewards = th.tensor([-0.8, 0.0]).repeat(1000)
+    rewards[:16] = 0.4
+    assert model_losses.prize_rows(rewards).bincount().tolist() == [round(2000 / 4 / 16)] * 16
 
 
 def test_novelty_and_the_error_against_no_change():
@@ -146,8 +150,16 @@ def test_novelty_and_the_error_against_no_change():
 
 
 @pytest.mark.parametrize(("n_known", "n_steps"), [(0, 50), (500, 3000), (5000, 9000), (90_000, 10)])
-def test_the_updates_ahead_are_those_that_the_rule_will_make(n_known, n_steps):
-    assert rules.updates_ahead(n_known, n_steps) == sum(rules.updates_per_step(n_known + i) for i in range(n_steps))
+@pytest.mark.parametrize("size", [4, 14])
+def test_the_updates_ahead_are_those_that_the_rule_will_make(size, n_known, n_steps):
+    made = sum(rules.updates_per_step(size, n_known + i) for i in range(n_steps))
+    assert rules.updates_ahead(size, n_known, n_steps) == made
+
+
+def test_a_small_task_is_fitted_and_updated_more_often():
+    amounts = 100, 600, 30_000
+    assert [[rules.updates_per_step(size, n) for n in amounts] for size in (8, 9)] == [[10, 5, 3], [10, 5, 1]]
+    assert [[rules.steps_between_fits(size, n) for n in amounts] for size in (8, 9)] == [[25, 50, 50], [25, 60, 250]]
 
 
 def test_the_novelty_coefficient_moves_against_the_novelty_that_it_brings():

@@ -62,7 +62,8 @@ def test_a_replay_buffer_is_learned_from(name):
 def test_a_module_that_moved_still_imports(old):
     module = importlib.import_module(f"sb3_ext.{old}")
     for new in MOVED[old]:
-        assert vars(importlib.import_module(f"sb3_ext.{new}")).keys() <= vars(module).keys()
+        names = {name for name in vars(importlib.import_module(f"sb3_ext.{new}")) if not name.startswith("__")}
+        assert names <= vars(module).keys()
 
 
 def test_a_checkpoint_resumes():

@@ -30,7 +30,7 @@ class Members(NamedTuple):
     priors: list[Tensor]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Members":
-        return Members(*self[:3], *([change(tensor) for tensor in part] for part in self[3:]))  # type: ignore[arg-type,call-arg]
+        return Members(*self[:3], *([change(tensor) for tensor in part] for part in self[3:]))
 
     def take(self, members: Tensor | slice) -> "Members":
         return self.map(lambda tensor: tensor[members])
@@ -132,7 +132,8 @@ class Ensemble(Dynamics):
         elites = self._all_members().map(Tensor.detach)
         if self.n_elites < self.n_members:
             elites = elites.take(self.elites)
-        return elites, [elites.take(slice(i, i + 1)) for i in range(self.n_elites)]
+        # mypy does not see that a tuple can be called.
+        return elites, [elites.take(slice(i, i + 1)) for i in range(self.n_elites)]  # type: ignore[return-value,misc]
 
     def minibatch_loss(self, data: Dataset, batch_size: int, run: Callable[..., Any] = eagerly) -> Tensor:
         rows = th.randint(len(data.inputs), (self.n_members, batch_size), device=data.inputs.device)

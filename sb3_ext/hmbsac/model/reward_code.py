@@ -54,7 +54,7 @@ class SavedRewardCode(nn.Module):
 
     def __init__(self, obs_dim: int) -> None:
         super().__init__()
-        blank = RewardCode(*(th.tensor(x) for x in (1.0, 0.0, 0.0)), th.zeros(N_ENDINGS, obs_dim), th.zeros(N_ENDINGS))
+        blank = RewardCode(th.ones(()), th.zeros(()), th.zeros(()), th.zeros(N_ENDINGS, obs_dim), th.zeros(N_ENDINGS))
         for name, value in blank._asdict().items():
             self.register_buffer(name, value)
 
