@@ -28,7 +28,7 @@ def examples(page):
 @pytest.fixture(autouse=True)
 def tiny_sizes(monkeypatch):
     setup = BaseAlgorithm._setup_learn
-    monkeypatch.setattr(BaseAlgorithm, "_setup_learn", lambda self, steps, *rest: setup(self, min(steps, 110), *rest))
+    monkeypatch.setattr(BaseAlgorithm, "_setup_learn", lambda self, steps, *rest: setup(self, min(steps, 130), *rest))
     monkeypatch.setattr(gail, "pretrain", lambda *arguments: pretrain(*arguments[:-1], 2))
     monkeypatch.setattr(views, "MAX_EPISODE_STEPS", 30)
 

@@ -23,6 +23,8 @@ from tests.algorithms import CONTRACTS, tiny, tiny_flags
 from tests.support import sb3_ext
 
 FOLDER = Path(__file__).parent.absolute() / "v1"
+# Version 2 changed only what the model-based agents store.
+FOLDER_2 = FOLDER.with_name("v2")
 
 
 def observations(model):
@@ -30,15 +32,15 @@ def observations(model):
     return np.sin(np.arange(20 * model.observation_space.shape[0], dtype=np.float32)).reshape(20, -1)
 
 
-def save_model(name):
+def save_model(name, folder=FOLDER):
     model = tiny(name).learn(40)
     if name == "pnn":
         model.add_task(gym.make(CONTRACTS[name].env))
         model.learn(40)
     if name == "metricrl":
-        model.export(FOLDER / "rules.json")
-    model.save(FOLDER / name)
-    np.save(FOLDER / name, model.predict(observations(model), deterministic=True)[0])
+        model.export(folder / "rules.json")
+    model.save(folder / name)
+    np.save(folder / name, model.predict(observations(model), deterministic=True)[0])
 
 
 def models_that_name_classes():
@@ -90,12 +92,16 @@ def save_sweep():
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
+    for folder in (FOLDER, FOLDER_2):
+        folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for name in ALGORITHMS:
             if not (FOLDER / f"{name}.zip").exists():
                 save_model(name)
+        for name in ("hmbsac", "mbsac"):
+            if not (FOLDER_2 / f"{name}.zip").exists():
+                save_model(name, FOLDER_2)
         save_named_classes()
         if not list(FOLDER.glob("*.ckpt")):
             save_run()

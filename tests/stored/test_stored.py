@@ -1,4 +1,4 @@
-"""Files that the first release wrote still open whole. If one of these fails, write a migration: never a new file."""
+"""Files that each release wrote still open whole. If one of these fails, write a migration: never a new file."""
 
 import importlib
 import json
@@ -28,9 +28,9 @@ def assert_acts_as(model, file):
     np.testing.assert_allclose(actions, np.load(FOLDER / f"{file}.npy"), atol=1e-5)
 
 
-@pytest.mark.parametrize("file", [*ALGORITHMS, "hmbsac_schedules", "hmbsac_gp"])
+@pytest.mark.parametrize("file", [*ALGORITHMS, "hmbsac_schedules", "hmbsac_gp", "../v2/hmbsac", "../v2/mbsac"])
 def test_a_model_acts_as_it_did_and_trains_on(file):
-    name = file if file in ALGORITHMS else "hmbsac"
+    name = Path(file).name if Path(file).name in ALGORITHMS else "hmbsac"
     env = gym.make(CONTRACTS[name].env)
     model = ALGORITHMS[name].cls.load(FOLDER / file, env, "cpu", **inputs(name, env))
     th.testing.assert_close(model.policy.state_dict(), load_from_zip_file(FOLDER / file, device="cpu")[1]["policy"])
