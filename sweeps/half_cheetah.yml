@@ -1,6 +1,6 @@
 algos: [hmbsac]
 envs: [HalfCheetah-v5]
-seeds: [0, 1, 2]
+seeds: [3, 4, 5]
 eval_freq: 3000
 eval_episodes: 10
 n_eval_envs: 10

@@ -1,6 +1,6 @@
 algos: [hmbsac]
 envs: [SB3Ext/QuadTank-v0]
-seeds: [0, 1, 2, 3, 4]
+seeds: [5, 6, 7, 8, 9]
 eval_freq: 500
 eval_episodes: 100
 n_eval_envs: 20

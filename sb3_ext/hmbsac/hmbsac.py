@@ -20,6 +20,7 @@ from sb3_ext.hmbsac.policies import HMBSACPolicy
 from sb3_ext.hmbsac.simulator import Optimism
 from sb3_ext.hmbsac.start_states import visited_states
 from sb3_ext.hmbsac.validation import check_schedule
+from sb3_ext.offpolicy.losses import value_horizon
 from sb3_ext.offpolicy.transitions import RealData
 
 # The real transitions that set what is familiar.
@@ -98,6 +99,8 @@ class HMBSAC(MBSAC):
         self._familiar = [1.0]
         # What the real data itself then scores, and so what a rollout gets without trying.
         self._usual_novelty = 0.0
+        # The 99% quantile of the real rewards, and their deviation.
+        self._good_reward, self._reward_deviation = 0.0, 0.0
         self._n_adoptions = 0
         super().__init__(**{name: arguments[name] for name in constructor_parameters(MBSAC)})
 
@@ -127,7 +130,9 @@ class HMBSAC(MBSAC):
     def _fit_model(self, real: RealData) -> dict[str, float]:
         figures = super()._fit_model(real)
         if self.gradient_horizon > 0:
-            deviations = self.world_model.epistemic_deviations(real.sample(N_FAMILIAR))
+            sample = real.sample(N_FAMILIAR)
+            self._good_reward, self._reward_deviation = float(sample.reward.quantile(0.99)), float(sample.reward.std())
+            deviations = self.world_model.epistemic_deviations(sample)
             familiar = losses.familiar_deviations(deviations)
             self._familiar, self._usual_novelty = familiar.tolist(), float(losses.novelty(deviations, familiar).mean())
             if self.batch_size > 1 and self.world_model.n_fits > 1:
@@ -153,6 +158,10 @@ class HMBSAC(MBSAC):
     def _novelty_coef(self) -> float:
         return self._auto_novelty_coef if self.novelty_coef == "auto" else float(self.novelty_coef)
 
+    def _novelty_ceiling(self) -> float:
+        earned = float(self.policy.value_shift[0]) / value_horizon(self.gamma)
+        return rules.novelty_ceiling((self._good_reward - earned) / (self._reward_deviation or math.inf))
+
     def _optimism(self, batch_size: int) -> Optimism | None:
         n_rows = rules.optimistic_rows(batch_size)
         if n_rows == 0:
@@ -170,7 +179,7 @@ class HMBSAC(MBSAC):
         self.logger.record("imagined/beta", self._now("beta"))
         if "novelty" in figures:
             gained = figures["novelty"] - self._usual_novelty
-            self._auto_novelty_coef = rules.next_novelty_coef(self._auto_novelty_coef, gained)
+            self._auto_novelty_coef = rules.next_novelty_coef(self._auto_novelty_coef, gained, self._novelty_ceiling())
             self.logger.record("imagined/novelty_coef", self._novelty_coef())
         else:
             self.logger.record("imagined/abs_eta", float(self._imagined.action[:, self.policy.action_dim :].abs().mean()))

@@ -65,10 +65,18 @@ def is_optimistic_turn(step: int) -> bool:
     return step // TURN % 2 == 1
 
 
-def next_novelty_coef(coef: float, novelty: float) -> float:
+def novelty_ceiling(headroom: float) -> float:
+    """The most that novelty may pay, if the best known rewards lie ``headroom`` deviations above those that the agent earns.
+
+    While the reward itself shows a way up, a large bonus only wastes steps, as by turning a robot onto its back.
+    """
+    return MAX_NOVELTY_COEF / (1 + (6 * max(headroom, 0)) ** 2)
+
+
+def next_novelty_coef(coef: float, novelty: float, ceiling: float) -> float:
     """It rises while the optimistic mode's rollouts meet less novelty than the target, and falls while they meet more."""
     shortfall = 1 - novelty / TARGET_NOVELTY
-    return min(max(coef * math.exp(0.3 * min(max(shortfall, -1), 1)), 0.01), MAX_NOVELTY_COEF)
+    return max(min(coef * math.exp(0.3 * min(max(shortfall, -1), 1)), ceiling), 0.01)
 
 
 def trial_length(gamma: float) -> int:

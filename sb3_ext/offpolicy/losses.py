@@ -54,6 +54,11 @@ def reach_chances(survival: Tensor) -> Tensor:
     return th.stack(chances)
 
 
+def value_horizon(gamma: float) -> float:
+    """The value of earning 1 on every step."""
+    return 1 / max(1 - gamma, 1 / MAX_HORIZON)
+
+
 def value_range(rewards: Tensor, terminated: Tensor, late: Tensor, gamma: float, reward_unit: Tensor) -> tuple[Tensor, Tensor]:
     """A typical value and a typical spread of values, from the (n,) steps of a policy's rollouts.
 
@@ -61,7 +66,7 @@ def value_range(rewards: Tensor, terminated: Tensor, late: Tensor, gamma: float,
 
     :param late: Whether each step is far enough into its rollout for its reward to be one that lasts.
     """
-    horizon = 1 / max(1 - gamma, 1 / MAX_HORIZON)
+    horizon = value_horizon(gamma)
     ordinary = th.where(terminated > 0, rewards.median(), rewards)
     lasting = ordinary[late] if late.any() else ordinary
     typical = horizon * lasting.median()

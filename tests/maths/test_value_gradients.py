@@ -163,5 +163,10 @@ def test_a_small_task_is_fitted_and_updated_more_often():
 
 
 def test_the_novelty_coefficient_moves_against_the_novelty_that_it_brings():
-    low, settled, high = (rules.next_novelty_coef(1.0, share * rules.TARGET_NOVELTY) for share in (50, 1, 0))
+    low, settled, high = (rules.next_novelty_coef(1.0, share * rules.TARGET_NOVELTY, 10) for share in (50, 1, 0))
     assert 0.5 < low < settled == 1 < high < 2
+
+
+def test_novelty_pays_little_while_the_reward_shows_a_way_up():
+    assert [rules.novelty_ceiling(headroom) for headroom in (-1, 0, 0.5)] == pytest.approx([10, 10, 1])
+    assert rules.next_novelty_coef(3.0, 0.0, rules.novelty_ceiling(0.5)) == pytest.approx(1)
