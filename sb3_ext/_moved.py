@@ -17,6 +17,13 @@ MOVED = {
         for name in ("dynamics", "ensemble", "gp", "termination_model", "world_model")
     },
     "hmbsac.losses": ["offpolicy.losses", "hmbsac.model.losses"],
+    **{
+        f"common.{name}": [f"onpolicy.{name}"] for name in ("episode_returns", "recurrence", "stateful_policy", "stateful_ppo")
+    },
+    "common.on_policy": ["onpolicy.base"],
+    "common.q_learning": ["offpolicy.q_learning"],
+    "common.views": ["viewing"],
+    "robotics.statistics": ["common.normalization"],
 }
 
 

@@ -12,9 +12,9 @@ from sb3_ext.common.arguments import require_between
 from sb3_ext.common.losses import advantages, approximate_kl
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts
-from sb3_ext.common.stateful_ppo import Rollout, StatefulPPO
 from sb3_ext.feudal import losses
 from sb3_ext.feudal.policies import FeudalCnnPolicy, FeudalPolicy, FeudalState
+from sb3_ext.onpolicy.stateful_ppo import Rollout, StatefulPPO
 
 
 class Targets(NamedTuple):

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_ext.common.arguments import require_between, require_integers
-from sb3_ext.common.recurrence import advance, unroll
-from sb3_ext.common.stateful_policy import State, StatefulPolicy, Step
 from sb3_ext.feudal import losses
+from sb3_ext.onpolicy.recurrence import advance, unroll
+from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, Step
 
 
 class FeudalState(NamedTuple):

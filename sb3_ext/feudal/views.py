@@ -8,12 +8,12 @@ import torch as th
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from sb3_ext.common.stateful_policy import State, Step
 from sb3_ext.common.tables import print_table
-from sb3_ext.common.views import ViewOptions, panels, play_episode
 from sb3_ext.feudal import losses
 from sb3_ext.feudal.feudal import Feudal
 from sb3_ext.feudal.policies import FeudalPolicy, FeudalState
+from sb3_ext.onpolicy.stateful_policy import State, Step
+from sb3_ext.viewing import ViewOptions, panels, play_episode
 
 Episode = dict[str, Tensor]
 

@@ -13,8 +13,6 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import is_vectorized_observation, update_learning_rate
 
 from sb3_ext.common.arguments import refuse_unknown, require_between, require_booleans, require_integers
-from sb3_ext.common.episode_returns import EpisodeReturns
-from sb3_ext.common.on_policy import ExtOnPolicy
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
 from sb3_ext.common.spaces import Batch, length, map_parts, take
@@ -24,6 +22,8 @@ from sb3_ext.gail import losses
 from sb3_ext.gail.cloning import clone_behaviour, pretrain
 from sb3_ext.gail.discriminator import Discriminator, Steps
 from sb3_ext.gail.rollouts import RawRollout
+from sb3_ext.onpolicy.base import ExtOnPolicy
+from sb3_ext.onpolicy.episode_returns import EpisodeReturns
 
 
 class GAIL(ExtOnPolicy, PPO):

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.common.spaces import parts
-from sb3_ext.common.views import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
 from sb3_ext.demonstrations import Demonstrations, record_demonstrations
 from sb3_ext.gail.gail import GAIL
+from sb3_ext.viewing import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
 
 
 def figures(model: GAIL, options: ViewOptions) -> dict[str, Figure]:

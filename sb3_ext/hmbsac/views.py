@@ -7,9 +7,9 @@ import torch as th
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from sb3_ext.common.views import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
 from sb3_ext.hmbsac.mbsac import MBSAC
 from sb3_ext.hmbsac.model import losses
+from sb3_ext.viewing import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
 
 HORIZON = 25
 

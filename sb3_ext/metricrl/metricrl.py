@@ -14,10 +14,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from torch import Tensor
 
-from sb3_ext.common.episode_returns import EpisodeReturns
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.losses import standardized
-from sb3_ext.common.on_policy import ExtOnPolicy
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.metricrl import losses, rules
 from sb3_ext.metricrl.centres import CentreSearch
@@ -25,6 +23,8 @@ from sb3_ext.metricrl.losses import Anchor, Mixture
 from sb3_ext.metricrl.policies import MetricPolicy
 from sb3_ext.metricrl.rollouts import RawStates
 from sb3_ext.metricrl.validation import RATES, check_normalization, check_settings
+from sb3_ext.onpolicy.base import ExtOnPolicy
+from sb3_ext.onpolicy.episode_returns import EpisodeReturns
 
 
 class Samples(NamedTuple):

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.tables import print_table
-from sb3_ext.common.views import MAX_EPISODE_STEPS, ViewOptions, panels
 from sb3_ext.metricrl.metricrl import MetricRL
 from sb3_ext.metricrl.rules import Explanation
+from sb3_ext.viewing import MAX_EPISODE_STEPS, ViewOptions, panels
 
 
 class _Pictures:

@@ -21,7 +21,7 @@ from sb3_ext.common.replay import read_transitions
 from sb3_ext.common.safeguards import OffPolicySafeguards
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import refuse_shifted
-from sb3_ext.common.stateful_policy import reset_state
+from sb3_ext.onpolicy.stateful_policy import reset_state
 from sb3_ext.option_critic import losses
 from sb3_ext.option_critic.buffers import DictOptionReplayBuffer, OptionReplayBuffer
 from sb3_ext.option_critic.policies import OptionCriticCnnPolicy, OptionCriticPolicy

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from sb3_ext.common.arguments import require_between
 from sb3_ext.common.losses import advantages, approximate_kl, of_index
 from sb3_ext.common.spaces import Batch, map_parts, take
-from sb3_ext.common.stateful_ppo import Rollout, StatefulPPO
+from sb3_ext.onpolicy.stateful_ppo import Rollout, StatefulPPO
 from sb3_ext.option_critic import losses
 from sb3_ext.option_critic.policies import OptionPPOCnnPolicy, OptionPPOPolicy
 from sb3_ext.option_critic.usage import OptionUsage

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sb3_ext.common.arguments import require_integers
 from sb3_ext.common.losses import of_index
-from sb3_ext.common.stateful_policy import State, StatefulPolicy, Step
+from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, Step
 from sb3_ext.option_critic import losses
 
 

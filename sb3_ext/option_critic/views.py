@@ -7,15 +7,15 @@ import numpy as np
 import torch as th
 from matplotlib.figure import Figure
 
-from sb3_ext.common.stateful_policy import Step
 from sb3_ext.common.tables import print_table
-from sb3_ext.common.views import MAX_PANELS, ViewOptions, panels, play_episode
 from sb3_ext.envs.four_rooms import CELLS, MOVES, WALLS, FourRoomsEnv
+from sb3_ext.onpolicy.stateful_policy import Step
 from sb3_ext.option_critic import losses
 from sb3_ext.option_critic.option_critic import OptionCritic
 from sb3_ext.option_critic.option_ppo import OptionPPO
 from sb3_ext.option_critic.policies import OptionPolicy
 from sb3_ext.option_critic.usage import OptionUsage
+from sb3_ext.viewing import MAX_PANELS, ViewOptions, panels, play_episode
 
 MIN_SHARE = 0.1
 # An option that is lost on its own runs to the time limit every time.

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from sb3_ext.common.arguments import require_integers
 from sb3_ext.common.losses import at_greedy_action, of_index
-from sb3_ext.common.q_learning import ExtDQN
 from sb3_ext.common.spaces import Batch
+from sb3_ext.offpolicy.q_learning import ExtDQN
 from sb3_ext.pnn.policies import ProgressiveCnnPolicy, ProgressiveMultiInputPolicy, ProgressivePolicy
 
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 
-from sb3_ext.common.q_learning import policy_defaults
+from sb3_ext.offpolicy.q_learning import policy_defaults
 
 
 class Adapter(nn.Module):

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext.common.tables import print_table
-from sb3_ext.common.views import ViewOptions, play_stateless, value_figure
 from sb3_ext.pnn.pnn import ProgressiveDQN
+from sb3_ext.viewing import ViewOptions, play_stateless, value_figure
 
 
 @th.no_grad()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_ext.common.losses import dueling
-from sb3_ext.common.q_learning import policy_defaults
+from sb3_ext.offpolicy.q_learning import policy_defaults
 from sb3_ext.rainbow import losses
 
 HEAD_ARGUMENTS = ("dueling", "n_atoms", "v_min", "v_max", "noisy", "noise_std")

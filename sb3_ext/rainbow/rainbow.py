@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from sb3_ext.common.arguments import require_between, require_booleans, require_integers
 from sb3_ext.common.losses import at_greedy_action, of_index
-from sb3_ext.common.q_learning import ExtDQN
 from sb3_ext.common.schedules import ScheduleLike
+from sb3_ext.offpolicy.q_learning import ExtDQN
 from sb3_ext.rainbow import losses
 from sb3_ext.rainbow.buffers import DictPrioritizedReplayBuffer, PrioritizedReplayBuffer
 from sb3_ext.rainbow.policies import HEAD_ARGUMENTS, RainbowCnnPolicy, RainbowMultiInputPolicy, RainbowPolicy

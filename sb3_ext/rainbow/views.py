@@ -4,8 +4,8 @@ import torch as th
 from matplotlib.figure import Figure
 
 from sb3_ext.common.losses import at_greedy_action
-from sb3_ext.common.views import ViewOptions, panels, play_stateless, value_figure
 from sb3_ext.rainbow.rainbow import Rainbow
+from sb3_ext.viewing import ViewOptions, panels, play_stateless, value_figure
 
 
 @th.no_grad()

@@ -8,9 +8,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.sac.policies import Actor, SACPolicy
 from torch import Tensor, nn
 
+from sb3_ext.common.normalization import ObservationStatistics
 from sb3_ext.common.spaces import map_parts
 from sb3_ext.robotics.controllers import Controller
-from sb3_ext.robotics.statistics import ObservationStatistics
 
 
 class ResidualActor(Actor):

@@ -15,11 +15,11 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext.common.arguments import require_between
 from sb3_ext.common.base import ExtAlgorithm
+from sb3_ext.common.normalization import ObservationStatistics
 from sb3_ext.common.safeguards import OffPolicySafeguards
 from sb3_ext.common.spaces import refuse_shifted, stack
 from sb3_ext.residual_sac.policies import ResidualCnnPolicy, ResidualMultiInputPolicy, ResidualPolicy
 from sb3_ext.robotics.controllers import Controller, ControllerLike
-from sb3_ext.robotics.statistics import ObservationStatistics
 
 
 class ResidualSAC(ExtAlgorithm, SAC, OffPolicySafeguards):

@@ -3,8 +3,8 @@
 import torch as th
 from matplotlib.figure import Figure
 
-from sb3_ext.common.views import MAX_PANELS, ViewOptions, panels, play_stateless
 from sb3_ext.residual_sac.residual_sac import ResidualSAC
+from sb3_ext.viewing import MAX_PANELS, ViewOptions, panels, play_stateless
 
 
 @th.no_grad()

@@ -16,8 +16,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.checkpoint.warm_starting import saved_beside
 from sb3_ext.common.arguments import resolve_function
+from sb3_ext.common.normalization import ObservationStatistics
 from sb3_ext.common.spaces import Batch, length
-from sb3_ext.robotics.statistics import ObservationStatistics
 
 # A function of a batch of observations, in any form that ``resolve_function`` takes; a model; or its path.
 ControllerLike = Any

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 
 from sb3_ext.common.arguments import require_integers
 from sb3_ext.common.losses import dueling
-from sb3_ext.common.recurrence import advance, unroll
 from sb3_ext.common.spaces import map_parts, parts
-from sb3_ext.common.stateful_policy import State, StatefulPolicy, Step
+from sb3_ext.onpolicy.recurrence import advance, unroll
+from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, Step
 from sb3_ext.unreal.losses import N_FRAMES
 from sb3_ext.unreal.replay import Steps
 

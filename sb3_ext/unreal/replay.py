@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from sb3_ext.common.spaces import Batch, take
-from sb3_ext.common.stateful_ppo import Rollout
+from sb3_ext.onpolicy.stateful_ppo import Rollout
 from sb3_ext.unreal import losses
 
 

@@ -14,7 +14,7 @@ from sb3_ext.common.arguments import require_between, require_integers
 from sb3_ext.common.losses import advantages, approximate_kl, of_index
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts, parts
-from sb3_ext.common.stateful_ppo import StatefulPPO
+from sb3_ext.onpolicy.stateful_ppo import StatefulPPO
 from sb3_ext.unreal import losses
 from sb3_ext.unreal.policies import UNREALCnnPolicy, UNREALPolicy
 from sb3_ext.unreal.replay import Steps

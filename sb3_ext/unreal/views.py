@@ -3,8 +3,8 @@
 import torch as th
 from matplotlib.figure import Figure
 
-from sb3_ext.common.views import ViewOptions, panels, play_episode, value_figure
 from sb3_ext.unreal.unreal import UNREAL
+from sb3_ext.viewing import ViewOptions, panels, play_episode, value_figure
 
 
 @th.no_grad()

@@ -10,8 +10,8 @@ from rl_zoo3.utils import ALGOS, create_test_env, get_saved_hyperparams
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
+from sb3_ext._registry import ALGORITHMS
 from sb3_ext.checkpoint.warm_starting import saved_beside
-from sb3_ext.zoo.patches import register
 
 
 def saved_flags(params_folder: Path) -> dict[str, Any]:
@@ -49,9 +49,9 @@ def load_run(path: Path, seed: int) -> tuple[BaseAlgorithm, VecEnv]:
     if not model_path.is_file():
         raise FileNotFoundError(f"{folder} has no final model. Finish the run, or name a model in it, such as best_model.zip.")
     flags = saved_flags(params_folder)
-    register()
+    algorithm = ALGORITHMS[flags["algo"]].cls if flags["algo"] in ALGORITHMS else ALGOS[flags["algo"]]
     for module in flags.get("gym_packages") or ():
         importlib.import_module(module)
     env = playback_env(model_path, flags["env"], seed)
     # HER's buffer insists on an environment, and a stock algorithm would allocate its whole buffer.
-    return ALGOS[flags["algo"]].load(model_path, env, custom_objects={"buffer_size": 1, "seed": seed}), env
+    return algorithm.load(model_path, env, custom_objects={"buffer_size": 1, "seed": seed}), env

@@ -5,7 +5,7 @@ import torch as th
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_ext._registry import ALGORITHMS
-from sb3_ext.common.stateful_ppo import StatefulPPO
+from sb3_ext.onpolicy.stateful_ppo import StatefulPPO
 from tests.algorithms import tiny
 from tests.support import ToyEnv, differences
 

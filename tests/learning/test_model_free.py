@@ -9,10 +9,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext._registry import ALGORITHMS
-from sb3_ext.common.views import play_episode
 from sb3_ext.envs.wrappers import ReverseAction, ReverseObservation
 from sb3_ext.feudal.views import play_with_goals
 from sb3_ext.option_critic.usage import OptionUsage
+from sb3_ext.viewing import play_episode
 from sb3_ext.zoo.saved_runs import load_run
 from tests.learning.stopping import StopAtReturn, stop_at
 from tests.learning.test_hmbsac import score, train

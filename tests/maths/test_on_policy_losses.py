@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_ext.common import losses
-from sb3_ext.common.recurrence import advance, unroll
+from sb3_ext.onpolicy.recurrence import advance, unroll
 
 
 def test_advantages_stop_at_an_episodes_end():

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from sb3_ext.common.arguments import require_between, require_booleans
 from sb3_ext.common.losses import clipped_surrogate, standardized
-from sb3_ext.common.on_policy import ExtOnPolicy
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack
-from sb3_ext.common.stateful_policy import State, StatefulPolicy, reset_state
+from sb3_ext.onpolicy.base import ExtOnPolicy
+from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, reset_state
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.spaces import Batch, concatenate
-from sb3_ext.common.stateful_policy import StatefulPolicy, Step
+from sb3_ext.onpolicy.stateful_policy import StatefulPolicy, Step
 
 MAX_EPISODE_STEPS = 1000
 MAX_PANELS = 12
