@@ -15,6 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.common.playing import acting, play
 from sb3_ext.common.spaces import Batch, concatenate
 from sb3_ext.onpolicy.stateful_policy import StatefulPolicy, Step
 
@@ -52,27 +53,26 @@ def play_episode(policy: StatefulPolicy, env: VecEnv, decide: Callable[..., Step
     :param decide: Called in place of ``policy.step``.
     """
     policy.set_training_mode(False)
-    obs: Any = env.reset()
     records: list[dict[str, th.Tensor]] = []
-    state, done = policy.initial_state(1), np.zeros(1, bool)
-    while not done[0] and len(records) < MAX_EPISODE_STEPS:
+    state = policy.initial_state(1)
+
+    def act(obs: Batch, episode_start: np.ndarray) -> np.ndarray:
+        nonlocal state
         actions, state, record = (decide or policy.step)(obs_as_tensor(obs, policy.device), state, deterministic=True)
-        obs, reward, done, _ = env.step(policy.to_env_actions(actions))
-        records.append(record | {"reward": th.as_tensor(reward)})
-    return {name: th.cat([record[name] for record in records]).cpu() for name in records[0]}
+        records.append(record)
+        return policy.to_env_actions(actions)
+
+    rewards = np.concatenate([step.reward for step in play(env, act, max_steps=MAX_EPISODE_STEPS)])
+    return {name: th.cat([record[name] for record in records]).cpu() for name in records[0]} | {
+        "reward": th.as_tensor(rewards)
+    }
 
 
 def play_stateless(model: BaseAlgorithm) -> tuple[Batch, list[float]]:
     """The observations, as tensors, and the rewards of one deterministic episode of a model that carries no state."""
     assert model.env is not None
-    obs: Any = model.env.reset()
-    seen: list[Batch] = []
-    rewards, done = [], False
-    while not done and len(seen) < MAX_EPISODE_STEPS:
-        seen.append(obs)
-        obs, [reward], [done], _ = model.env.step(model.predict(obs, deterministic=True)[0])
-        rewards.append(reward)
-    return obs_as_tensor(concatenate(seen), model.device), rewards
+    steps = list(play(model.env, acting(model), max_steps=MAX_EPISODE_STEPS))
+    return obs_as_tensor(concatenate([step.obs for step in steps]), model.device), [step.reward[0] for step in steps]
 
 
 def value_figure(episodes: list[tuple[Any, Any]], gamma: float) -> Figure:

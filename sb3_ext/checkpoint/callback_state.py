@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
-from sb3_ext.checkpoint.environments import capture_env, restore_env
+from sb3_ext.checkpoint.environments import capture_env, restore_env, restore_records
 from sb3_ext.checkpoint.plain import has_protocol, is_plain
 
 
@@ -34,7 +34,7 @@ def _by_name(root: BaseCallback) -> Iterator[tuple[str, Any]]:
         yield f"{name} {seen[name]}", callback
 
 
-def capture_callbacks(root: BaseCallback) -> dict[str, dict[str, Any]]:
+def capture_callbacks(root: BaseCallback, after_failure: bool = False) -> dict[str, dict[str, Any]]:
     states = {}
     for name, callback in _by_name(root):
         if has_protocol(callback):
@@ -50,19 +50,24 @@ def capture_callbacks(root: BaseCallback) -> dict[str, dict[str, Any]]:
         }
         states[name] = {"attributes": attributes}
         if isinstance(callback, EvalCallback):
-            states[name]["env"] = capture_env(callback.eval_env)
+            states[name]["env"] = capture_env(callback.eval_env, after_failure)
     return states
 
 
 def restore_callbacks(root: BaseCallback, states: dict[str, dict[str, Any]]) -> None:
+    evaluations = []
     for name, callback in _by_name(root):
         state = states.get(name, {"attributes": {}})
         vars(callback).update(state["attributes"])
         if "own" in state:
             callback.set_checkpoint_state(state["own"])
         if "env" in state:
-            restore_env(callback.eval_env, state["env"])
-            _rewrite_evaluations(callback)
+            restore_env(callback.eval_env, state["env"], with_records=False)
+            evaluations.append((callback, state["env"]))
+    # Files are written only once nothing is left that could fail.
+    for callback, env_state in evaluations:
+        restore_records(callback.eval_env, env_state)
+        _rewrite_evaluations(callback)
 
 
 def _rewrite_evaluations(callback: EvalCallback) -> None:

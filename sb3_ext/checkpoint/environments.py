@@ -1,14 +1,16 @@
 """The state of a vectorised environment, wherever its copies run."""
 
 import atexit
+import contextlib
 import signal
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
-from sb3_ext.checkpoint.layers import capture_layer, layer_name, restore_layer
+from sb3_ext.checkpoint.layers import capture_layer, layer_name, restore_layer, restore_monitor
 from sb3_ext.checkpoint.plain import capture_generators, restore_generators
 from sb3_ext.checkpoint.store import CheckpointError
 
@@ -41,14 +43,50 @@ def _capture_copy(env: gym.Env, in_worker: bool) -> dict[str, Any]:
 
 
 def _restore_copy(env: gym.Env, state: dict[str, Any]) -> None:
-    for layer, saved in zip(_layers(env), state["layers"], strict=True):
-        restore_layer(layer, saved)
+    for layer, saved in reversed(list(zip(_layers(env), state["layers"], strict=True))):
+        restore_layer(layer, saved, with_records=False)
     if state["generators"] is not None:
         restore_generators(state["generators"])
 
 
-def capture_env(env: VecEnv) -> dict[str, Any]:
-    """Everything that can be captured. ``missing`` names the layers whose state is not all there."""
+def _restore_monitors(outermost: Any, states: list[dict[str, Any]]) -> None:
+    for layer, saved in zip(_layers(outermost), states, strict=False):
+        restore_monitor(layer, saved)
+
+
+def _capture_copies(base: DummyVecEnv | SubprocVecEnv, after_failure: bool) -> list[dict[str, Any]]:
+    if after_failure and "_sb3_ext_copies" in vars(base):
+        # A worker that is still expected to answer would send its step, not its state.
+        if not getattr(base, "waiting", False):
+            with contextlib.suppress(Exception):
+                return _capture_copies(base, False)
+        return _earlier_copies(base)
+    copies = base.env_method("_sb3_ext_apply", _capture_copy, isinstance(base, SubprocVecEnv))
+    _remember(base, copies)
+    return copies
+
+
+def _remember(base: VecEnv, copies: list[dict[str, Any]]) -> None:
+    vars(base)["_sb3_ext_copies"] = time.monotonic(), copies
+
+
+def _earlier_copies(base: VecEnv) -> list[dict[str, Any]]:
+    """As at the last checkpoint, for environments that no longer answer. Their monitor files have grown since."""
+    captured_at, copies = vars(base)["_sb3_ext_copies"]
+
+    def aged(layer: dict[str, Any]) -> dict[str, Any]:
+        return layer | (
+            {"monitor": (layer["monitor"][0] + time.monotonic() - captured_at, None)} if "monitor" in layer else {}
+        )
+
+    return [copy | {"layers": [aged(layer) for layer in copy["layers"]]} for copy in copies]
+
+
+def capture_env(env: VecEnv, after_failure: bool = False) -> dict[str, Any]:
+    """Everything that can be captured. ``missing`` names the layers whose state is not all there.
+
+    :param after_failure: The environments may be broken, and will be reset when the run resumes.
+    """
     *wrappers, base = _layers(env)
     state: dict[str, Any] = {
         "n_envs": env.num_envs,
@@ -56,7 +94,7 @@ def capture_env(env: VecEnv) -> dict[str, Any]:
         "copies": [],
     }
     if isinstance(base, DummyVecEnv | SubprocVecEnv):
-        state["copies"] = base.env_method("_sb3_ext_apply", _capture_copy, isinstance(base, SubprocVecEnv))
+        state["copies"] = _capture_copies(base, after_failure)
         state["pending_reset"] = base._seeds, base._options
     else:
         state["wrappers"].append(capture_layer(base))
@@ -64,8 +102,11 @@ def capture_env(env: VecEnv) -> dict[str, Any]:
     return state | {"missing": sorted({layer["name"] for layer in layers if not layer["exact"]})}
 
 
-def restore_env(env: VecEnv, state: dict[str, Any]) -> None:
-    """Put a newly built environment into a captured state."""
+def restore_env(env: VecEnv, state: dict[str, Any], with_records: bool = True) -> None:
+    """Put a newly built environment into a captured state.
+
+    :param with_records: Also call ``restore_records``. Without that, no file is touched.
+    """
     *wrappers, base = _layers(env)
     has_copies = isinstance(base, DummyVecEnv | SubprocVecEnv)
     outer = wrappers if has_copies else [*wrappers, base]
@@ -78,11 +119,21 @@ def restore_env(env: VecEnv, state: dict[str, Any]) -> None:
         )
     env.reset()
     for layer, layer_state in zip(outer, state["wrappers"], strict=True):
-        restore_layer(layer, layer_state)
+        restore_layer(layer, layer_state, with_records=False)
     for index, copy in enumerate(state["copies"]):
         base.env_method("_sb3_ext_apply", _restore_copy, copy, indices=index)
     if has_copies:
         base._seeds, base._options = state["pending_reset"]
+        _remember(base, state["copies"])
+    if with_records:
+        restore_records(env, state)
+
+
+def restore_records(env: VecEnv, state: dict[str, Any]) -> None:
+    """Take the monitor files back to the checkpoint."""
+    _restore_monitors(env, state["wrappers"])
+    for index, copy in enumerate(state["copies"]):
+        env.unwrapped.env_method("_sb3_ext_apply", _restore_monitors, copy["layers"], indices=index)
 
 
 def _ignore_signals(env: gym.Env, ignore: bool) -> None:
@@ -99,3 +150,12 @@ def shield_workers(env: VecEnv, shield: bool) -> None:
             # If training ends in an exception, the interpreter's exit would wait for ever on the SIGTERM it sends them.
             for process in base.processes:
                 atexit.register(process.kill)
+
+
+def end_stuck_workers(env: VecEnv) -> None:
+    """Workers that are in the middle of a step ignore the signal that ends this process, and may never return."""
+    base = env.unwrapped
+    if isinstance(base, SubprocVecEnv) and base.waiting:
+        for process in base.processes:
+            process.kill()
+        base.closed = True

@@ -1,5 +1,6 @@
 """The state of one layer of an environment: a wrapper, a vectorised wrapper or the task itself."""
 
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor
 
+from sb3_ext.checkpoint.array_views import is_mujoco_object, mark_views, set_attributes
 from sb3_ext.checkpoint.plain import has_protocol, is_plain
 
 # Tasks known to keep all their state in attributes. Any other may hold a handle to a simulator that looks like a number.
@@ -26,7 +28,10 @@ _NOT_STATE = {
     *("screen", "clock", "surf", "window", "window_surface", "mujoco_renderer"),
 }
 # Tasks read these before they step, and MuJoCo leaves them one substep behind the state that would recompute them.
-_LAGGING_FIELDS = ("xpos", "xquat", "xmat", "xipos", "ximat", "site_xpos", "site_xmat", "geom_xpos", "subtree_com")
+_LAGGING_FIELDS = (
+    *("xpos", "xquat", "xmat", "xipos", "ximat", "site_xpos", "site_xmat", "geom_xpos", "geom_xmat", "subtree_com"),
+    *("sensordata", "qacc", "cvel", "cinert", "cfrc_ext", "actuator_force", "qfrc_actuator"),
+)
 
 
 def layer_name(layer: Any) -> str:
@@ -35,7 +40,7 @@ def layer_name(layer: Any) -> str:
 
 
 def _is_mujoco(layer: Any) -> bool:
-    return type(vars(layer).get("data")).__name__ == "MjData"
+    return type(vars(layer).get("data")).__name__ == "MjData" and "model" in vars(layer)
 
 
 def capture_layer(layer: Any) -> dict[str, Any]:
@@ -49,28 +54,42 @@ def capture_layer(layer: Any) -> dict[str, Any]:
     if not is_known and not isinstance(layer, gym.Wrapper | VecEnvWrapper):
         return state | {"exact": False}
 
-    attributes = {name: value for name, value in vars(layer).items() if name not in _NOT_STATE and not callable(value)}
+    # MuJoCo's own objects, such as ``data.body("torso")``, are windows on the physics.
+    attributes = {
+        name: value
+        for name, value in vars(layer).items()
+        if name not in _NOT_STATE and not callable(value) and not is_mujoco_object(value)
+    }
     if _is_mujoco(layer):
-        state["physics"] = _capture_physics(attributes.pop("model"), attributes.pop("data"))
+        state["physics"] = _capture_physics(layer.model, layer.data)
     if isinstance(layer, Monitor | VecMonitor):
         writer = layer.results_writer
         state["monitor"] = time.time() - layer.t_start, writer and Path(writer.file_handler.name).read_bytes()
-    state["attributes"] = {name: value for name, value in attributes.items() if is_plain(value)}
+    state["attributes"] = mark_views(layer, {name: value for name, value in attributes.items() if is_plain(value)})
     return state | {"exact": len(state["attributes"]) == len(attributes)}
 
 
-def restore_layer(layer: Any, state: dict[str, Any]) -> None:
-    vars(layer).update(state["attributes"])
+def restore_layer(layer: Any, state: dict[str, Any], with_records: bool = True) -> None:
+    set_attributes(layer, state["attributes"])
     if "own" in state:
         layer.set_checkpoint_state(state["own"])
     if "physics" in state:
         _restore_physics(layer.model, layer.data, state["physics"])
-    if "monitor" in state:
-        elapsed, rows = state["monitor"]
-        layer.t_start = time.time() - elapsed
-        if layer.results_writer is not None and rows is not None:
+    if with_records:
+        restore_monitor(layer, state)
+
+
+def restore_monitor(layer: Any, state: dict[str, Any]) -> None:
+    """If the layer is a monitor, put back its clock and its file. The file stays as it is if it could not be read then."""
+    if "monitor" not in state:
+        return
+    elapsed, rows = state["monitor"]
+    layer.t_start = time.time() - elapsed
+    if layer.results_writer is not None:
+        file = layer.results_writer.file_handler
+        file.seek(0, os.SEEK_END)
+        if rows is not None:
             # Building the environment has emptied the file, or it holds episodes from after the checkpoint.
-            file = layer.results_writer.file_handler
             file.seek(0)
             file.truncate()
             file.buffer.write(rows)
@@ -90,5 +109,5 @@ def _restore_physics(model: Any, data: Any, state: dict[str, np.ndarray]) -> Non
     import mujoco
 
     mujoco.mj_setState(model, data, state["integration"], mujoco.mjtState.mjSTATE_INTEGRATION)
-    for name in _LAGGING_FIELDS:
+    for name in state.keys() - {"integration"}:
         getattr(data, name)[:] = state[name]

@@ -13,6 +13,7 @@ from stable_baselines3.common.distributions import StateDependentNoiseDistributi
 from stable_baselines3.common.logger import HumanOutputFormat, Logger, TensorBoardOutputFormat, configure
 
 from sb3_ext.checkpoint.plain import capture_generators, is_plain, restore_generators
+from sb3_ext.common.spaces import map_parts
 
 
 def capture_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
@@ -31,7 +32,19 @@ def capture_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
     return {"rows": rows, "others": others}
 
 
+def take_out_arrays(state: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Remove the arrays of numbers from a captured buffer, so that they can be streamed instead of pickled."""
+    rows = state["rows"]
+    bulk = [(name, key) for name, parts in rows.items() for key, part in parts.items() if not part.dtype.hasobject]
+    return {f"buffer/{name}/{key}": rows[name].pop(key) for name, key in bulk}
+
+
 def restore_buffer(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
+    if (capacity := state["others"]["buffer_size"]) != buffer.buffer_size:
+        # The run had loaded a buffer of another size than its own setting.
+        for name in capture_buffer(buffer)["rows"]:
+            resized = map_parts(lambda part: np.zeros((capacity, *part.shape[1:]), part.dtype), getattr(buffer, name))
+            setattr(buffer, name, resized)
     vars(buffer).update(state["others"])
     for name, parts in state["rows"].items():
         for key, part in parts.items():
@@ -89,20 +102,28 @@ def capture_logger(logger: Logger, run_folder: Path) -> dict[str, Any]:
     }
 
 
-def restore_logger(state: dict[str, Any], run_folder: Path, num_timesteps: int) -> Logger:
+def restore_logger(state: dict[str, Any], run_folder: Path, num_timesteps: int | None = None) -> Logger:
+    """:param num_timesteps: If given, ``drop_later_events`` is called with it."""
     logger = configure(format_strings=["stdout"] if state["stdout"] else [])
     if state["tensorboard"] is not None:
         logger.dir = str(run_folder / state["tensorboard"])
         # TensorBoard reads event files in the order of their names, which begin with the time in whole seconds.
         if any(Path(logger.dir).glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)
-        output = TensorBoardOutputFormat(logger.dir)
-        # Tells it to drop what the killed process logged after the checkpoint. It takes the first for the run's start.
-        events = th.utils.tensorboard.writer
-        restart = events.Event(session_log=events.SessionLog(status=events.SessionLog.START))
-        for _ in range(2):
-            output.writer.file_writer.add_event(restart, num_timesteps + 1)  # type: ignore[attr-defined]
-        logger.output_formats.append(output)
+        logger.output_formats.append(TensorBoardOutputFormat(logger.dir))
     for key, value, excluded in state["unwritten"]:
         logger.record(key, value, excluded)
+    if num_timesteps is not None:
+        drop_later_events(logger, num_timesteps)
     return logger
+
+
+def drop_later_events(logger: Logger, num_timesteps: int) -> None:
+    """Tell TensorBoard to forget what the killed process logged after the checkpoint."""
+    for output in logger.output_formats:
+        if isinstance(output, TensorBoardOutputFormat):
+            events = th.utils.tensorboard.writer
+            restart = events.Event(session_log=events.SessionLog(status=events.SessionLog.START))
+            # It takes the first of these for the run's start.
+            for _ in range(2):
+                output.writer.file_writer.add_event(restart, num_timesteps + 1)  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from sb3_ext.checkpoint.callback import ResumableCallback
 from sb3_ext.checkpoint.callback_state import walk
 from sb3_ext.checkpoint.environments import restore_env
-from sb3_ext.checkpoint.model_state import loose_tensors, restore_buffer, restore_logger
+from sb3_ext.checkpoint.model_state import capture_buffer, loose_tensors, restore_buffer, restore_logger, take_out_arrays
 from sb3_ext.checkpoint.store import Checkpoint, CheckpointError, CheckpointStore
 from sb3_ext.common.safeguards import safeguarded
 
@@ -50,7 +50,7 @@ def resume(
             saver = ResumableCallback(save_path=save_path, **state["settings"])
             callbacks.callbacks.append(saver)
         model, log_interval = restore_model(checkpoint, state, maybe_make_env(env, 0), saver, device), state["log_interval"]
-        del checkpoint, state  # Each holds a copy of the replay buffer.
+        del state  # In format 1, it holds a copy of the replay buffer.
         if logger is not None:
             model.set_logger(logger)
         return model.learn(steps, callbacks, log_interval, reset_num_timesteps=False, progress_bar=progress_bar)
@@ -76,14 +76,21 @@ def finished_message(run_folder: Path, checkpoint: Checkpoint, option: str) -> s
 def restore_model(
     checkpoint: Checkpoint, state: dict[str, Any], env: GymEnv, saver: ResumableCallback, device: th.device | str
 ) -> BaseAlgorithm:
-    """The model as it was, ready for ``learn(reset_num_timesteps=False)`` with ``saver`` among its callbacks."""
+    """The model as it was, ready for ``learn(reset_num_timesteps=False)`` with ``saver`` among its callbacks.
+
+    No file of the run has changed yet: ``saver`` sees to that once training is under way.
+    """
     model = safeguarded(state["algorithm"]).load(io.BytesIO(checkpoint.model), env, device, force_reset=False)
-    restore_env(model.env, state["env"])
+    if not state.get("safeguarded", True):
+        # The stock class ran its schedules over the whole count, whatever an earlier run had left in these.
+        model._schedule_start, model._schedule_horizon, model._restarts_schedules = 0, model._total_timesteps, False
+    restore_env(model.env, state["env"], with_records=False)
     for name, tensors in loose_tensors(model).items():
         for tensor, saved in zip(tensors, state["tensors"][name], strict=True):
             tensor.data = saved.to(tensor.device)
     if state["buffer"] is not None:
         restore_buffer(model.replay_buffer, state["buffer"])
+        checkpoint.fill(take_out_arrays(capture_buffer(model.replay_buffer)))
         model._refilling = state["refilling"]
     if state["own"] is not None:
         model.set_checkpoint_state(state["own"])
@@ -97,6 +104,6 @@ def restore_model(
         # ``learn`` then closes the cut episode and resets. The first seed would replay the run's first episodes.
         model._last_obs = None
         model.env.seed(None if model.seed is None else (model.seed + model.num_timesteps) % 2**32)
-    model.set_logger(restore_logger(state["logger"], checkpoint.path.parents[1], model.num_timesteps))
-    saver._adopt(model, state)
+    model.set_logger(restore_logger(state["logger"], checkpoint.path.parents[1]))
+    saver._adopt(model, state, checkpoint)
     return model

@@ -2,31 +2,43 @@
 
 import signal
 import threading
-import traceback
+import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from sb3_ext.common.stopping import is_learning
+
+# ``timeout`` and job schedulers send SIGTERM to a process and then to its group. That is one request, not two.
+ECHO_SECONDS = 0.1
+
 
 class DeferredSignals:
-    """Notes a request to stop in ``received`` while ``model.learn`` runs. A second Ctrl-C is not held back."""
+    """Notes a request to stop in ``received`` while ``model.learn`` runs. A second request is not held back.
 
-    def __init__(self, model: object) -> None:
+    :param on_abort: Called before a second request ends the program.
+    """
+
+    def __init__(self, model: object, on_abort: Callable[[], None] | None = None) -> None:
         self.received: signal.Signals | None = None
-        self._model = model
+        self._model, self._on_abort, self._received_at = model, on_abort, 0.0
         self._previous: dict[signal.Signals, Any] = {}
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            self._previous = {number: signal.signal(number, self) for number in (signal.SIGINT, signal.SIGTERM)}
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         # SB3 tells no callback when ``learn`` ends in an exception, so this handler can outlive it.
-        learning = any(
-            f.f_code.co_name == "learn" and f.f_locals.get("self") is self._model for f, _ in traceback.walk_stack(frame)
-        )
-        if not learning or self.received == number == signal.SIGINT:
+        learning = is_learning(self._model, frame)
+        if learning and self.received is None:
+            self.received, self._received_at = signal.Signals(number), time.monotonic()
+        elif not learning or number == signal.SIGINT or time.monotonic() - self._received_at > ECHO_SECONDS:
             self.release()
+            if learning and self._on_abort is not None:
+                self._on_abort()
             signal.raise_signal(number)
-        else:
-            self.received = signal.Signals(number)
+            if learning:
+                # The program has a handler of its own, or ignores the signal.
+                self.stop()
 
     def release(self) -> None:
         while self._previous:

@@ -6,17 +6,23 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 from filelock import FileLock, Timeout
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ext.common.arguments import plain_numbers
 from sb3_ext.common.files import PARTIAL_SUFFIX, atomic_write
+from sb3_ext.common.safeguards import clean_optimizers
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
+# Large arrays pass through memory in pieces of this size.
+_CHUNK_BYTES = 1 << 20
 _NAME = re.compile(r"step_(\d+)\.ckpt")
 
 
@@ -26,15 +32,42 @@ class CheckpointError(RuntimeError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint as read: the manifest, the model as SB3 saves it, and all other state."""
+    """A checkpoint that was found whole: its manifest, and the model as SB3 saves it. The rest is read on demand.
+
+    :param pickled_state: The other state, if it is in memory already.
+    :param damaged: Newer checkpoints that were passed over.
+    """
 
     path: Path
     manifest: dict[str, Any]
     model: bytes
-    pickled_state: bytes
+    pickled_state: bytes | None = None
+    damaged: tuple[Path, ...] = ()
 
     def state(self) -> dict[str, Any]:
-        return pickle.loads(self.pickled_state)
+        if self.pickled_state is not None:
+            return pickle.loads(self.pickled_state)
+        with zipfile.ZipFile(self.path) as archive, archive.open("state.pkl") as member:
+            return pickle.load(member)
+
+    def fill(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Read the stored arrays into those of the same names."""
+        with zipfile.ZipFile(self.path) as archive:
+            for name in self.manifest.get("arrays", ()):
+                if name not in arrays or archive.getinfo(name).file_size != arrays[name].nbytes:
+                    raise CheckpointError(f"{name} in {self.path} does not fit the replay buffer that the model builds.")
+                with archive.open(name) as member:
+                    for chunk in _chunks(arrays[name]):
+                        member.readinto(chunk)  # type: ignore[attr-defined]
+
+    def set_damaged_aside(self) -> None:
+        for path in self.damaged:
+            path.replace(path.with_suffix(".damaged"))
+
+
+def _chunks(array: np.ndarray) -> Iterator[memoryview]:
+    flat = array.reshape(-1).view(np.uint8).data
+    return (flat[start : start + _CHUNK_BYTES] for start in range(0, len(flat), _CHUNK_BYTES))
 
 
 class CheckpointStore:
@@ -66,22 +99,34 @@ class CheckpointStore:
         if self._lock is not None:
             self._lock.release(force=True)
 
-    def write(self, model: BaseAlgorithm, manifest: dict[str, Any], state: dict[str, Any], keep: int) -> Path:
+    def write(
+        self,
+        model: BaseAlgorithm,
+        manifest: dict[str, Any],
+        state: dict[str, Any],
+        keep: int,
+        arrays: Mapping[str, np.ndarray] | None = None,
+    ) -> Path:
         """Add a checkpoint, and only then drop all but the last ``keep``."""
-        path = self.folder / f"step_{model.num_timesteps}.ckpt"
-        saved_model = io.BytesIO()
-        model.save(saved_model)
+        path, arrays = self.folder / f"step_{model.num_timesteps}.ckpt", arrays or {}
+        manifest = {"format": CHECKPOINT_FORMAT} | plain_numbers(manifest) | {"arrays": list(arrays)}
+        clean_optimizers(model)
+        model.save(saved_model := io.BytesIO())
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("manifest.json", json.dumps({"format": CHECKPOINT_FORMAT} | manifest, indent=1))
+            archive.writestr("manifest.json", json.dumps(manifest, indent=1))
             archive.writestr("model.zip", saved_model.getvalue())
             with archive.open("state.pkl", "w", force_zip64=True) as member:
                 cloudpickle.dump(state, member)
+            for name, array in arrays.items():
+                with archive.open(name, "w", force_zip64=True) as member:
+                    for chunk in _chunks(array):
+                        member.write(chunk)
         for old in self.paths()[:-keep]:
             old.unlink()
         return path
 
     def claim_latest(self) -> Checkpoint:
-        """Lock the run and read its newest whole checkpoint. Newer, damaged ones are reported and set aside."""
+        """Lock the run and read its newest whole checkpoint. Newer, damaged ones are reported."""
         if not self.paths():
             raise CheckpointError(
                 f"{self.run_folder} holds no checkpoint. Give the folder of one run, such as logs/sac/Pendulum-v1_1."
@@ -90,22 +135,26 @@ class CheckpointStore:
         damaged: list[Path] = []
         for path in reversed(self.paths()):
             try:
-                checkpoint = _read(path)
-            except (zipfile.BadZipFile, KeyError, EOFError, OSError, NotImplementedError) as error:
+                return _read(path, tuple(damaged))
+            except (CheckpointError, PermissionError, MemoryError):
+                self.unlock()
+                raise
+            except Exception as error:
+                # A damaged header makes zipfile raise almost anything: it may read as encrypted, or as compressed.
                 warnings.warn(f"{path} is damaged ({error}). Trying the checkpoint before it.", stacklevel=2)
                 damaged.append(path)
-                continue
-            for skipped in damaged:
-                skipped.replace(skipped.with_suffix(".damaged"))
-            return checkpoint
         self.unlock()
         raise CheckpointError(f"Every checkpoint in {self.folder} is damaged.")
 
 
-def _read(path: Path) -> Checkpoint:
-    # Reading a member checks its CRC.
+def _read(path: Path, damaged: tuple[Path, ...]) -> Checkpoint:
     with zipfile.ZipFile(path) as archive:
         manifest = json.loads(archive.read("manifest.json"))
         if manifest["format"] > CHECKPOINT_FORMAT:
             raise CheckpointError(f"{path} has checkpoint format {manifest['format']}: upgrade sb3-ext to resume it.")
-        return Checkpoint(path, manifest, archive.read("model.zip"), archive.read("state.pkl"))
+        for name in ("state.pkl", *manifest.get("arrays", ())):
+            # Reading a member to its end checks its CRC.
+            with archive.open(name) as member:
+                while member.read(_CHUNK_BYTES):
+                    pass
+        return Checkpoint(path, manifest, archive.read("model.zip"), damaged=damaged)

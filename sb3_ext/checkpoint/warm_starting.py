@@ -4,14 +4,12 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_ext.common.base import ExtAlgorithm, check_overrides, read_saved_attributes
 from sb3_ext.common.safeguards import safeguarded
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
@@ -28,53 +26,47 @@ def warm_start(
     """Load a model so that ``learn`` builds on it.
 
     It keeps its entropy coefficient, skips the random warm-up, waits for data before it trains, and holds epsilon at
-    its final value.
+    its final value. Schedules run over the steps of the next ``learn``, whether or not that resets the step counter.
 
     :param replay_buffer: Its file; True to take the one saved with the model, if there is one; False for none.
     :param vec_normalize: The same for the ``VecNormalize`` statistics. ``env`` is wrapped if it has to be.
     :param overrides: New values for the constructor's arguments, such as ``clip_range=0.1`` to keep PPO close to what
         it knows. Each takes effect or is refused by name.
     """
-    saved, fixed = read_saved_attributes(path), fixed_at_load(algorithm)
-    check_overrides(algorithm, overrides, saved, fixed)
-    overrides = {name: value for name, value in overrides.items() if name not in fixed}
-    if "exploration_final_eps" in saved:
-        overrides.setdefault("exploration_initial_eps", overrides.get("exploration_final_eps", saved["exploration_final_eps"]))
-    is_stock_sac = "target_entropy" in saved and not issubclass(algorithm, ExtAlgorithm)
-    ent_coef = overrides.pop("ent_coef", None) if is_stock_sac else None
-
     env = maybe_make_env(env, 0)
     if statistics := _chosen(vec_normalize, path, "vecnormalize"):
-        env = _with_statistics(algorithm._wrap_env(env), statistics, overrides.get("gamma"))
+        env = _with_statistics(algorithm._wrap_env(env), statistics)
     model = safeguarded(algorithm).load(path, env, **overrides)
-    if ent_coef is not None:
-        _override_ent_coef(model, ent_coef)
-    if isinstance(model, OffPolicyAlgorithm):
-        if buffer := _chosen(replay_buffer, path, "replay_buffer"):
-            _load_buffer(model, buffer)
-        if "gamma" in model.replay_buffer_kwargs:
-            # A buffer of n-step returns has a discount of its own.
-            model.replay_buffer.gamma = model.replay_buffer_kwargs["gamma"] = model.gamma  # type: ignore[union-attr]
+    model._restarts_schedules = True
+    if isinstance(model, OffPolicyAlgorithm) and (buffer := _chosen(replay_buffer, path, "replay_buffer")):
+        _load_buffer(model, buffer)
     return model
 
 
 def fixed_at_load(algorithm: type[BaseAlgorithm]) -> tuple[str, ...]:
     """The arguments that a saved model cannot change."""
-    if issubclass(algorithm, ExtAlgorithm):
-        return algorithm._fixed_at_load
-    return ("policy_kwargs", "use_sde", *(("n_steps",) if issubclass(algorithm, OffPolicyAlgorithm) else ()))
+    return tuple(sorted(safeguarded(algorithm)._fixed_settings()))
+
+
+def model_places(model_path: str | Path) -> list[Path]:
+    """The model's file as it was named and, if that is a link, where it really lies."""
+    path = Path(model_path)
+    path = path if path.suffix == ".zip" or path.is_file() else path.with_name(f"{path.name}.zip")
+    return [path, path.resolve()] if path.is_symlink() else [path]
 
 
 def saved_beside(model_path: str | Path, kind: str) -> Path | None:
     """The "replay_buffer" or "vecnormalize" file that the Zoo or ``CheckpointCallback`` saved with a model."""
-    folder, name = Path(model_path).parent, Path(model_path).name.removesuffix(".zip")
+    return next((file for place in model_places(model_path) for file in _candidates(place, kind) if file.is_file()), None)
+
+
+def _candidates(model_path: Path, kind: str) -> list[Path]:
+    folder, name = model_path.parent, model_path.name.removesuffix(".zip")
     if early := re.fullmatch(r"(.+)_(\d+_steps)", name):
         # The run's final files belong to a later model than this one.
-        candidates = [folder / f"{early[1]}_{kind}_{early[2]}.pkl"]
-    else:
-        zoo_configs = sorted(folder.glob("*/args.yml")) if name == "best_model" else [folder / name / "args.yml"]
-        candidates = [folder / f"{kind}.pkl", *(config.with_name(f"{kind}.pkl") for config in zoo_configs)]
-    return next((candidate for candidate in candidates if candidate.is_file()), None)
+        return [folder / f"{early[1]}_{kind}_{early[2]}.pkl"]
+    zoo_configs = sorted(folder.glob("*/args.yml")) if name == "best_model" else [folder / name / "args.yml"]
+    return [folder / f"{kind}.pkl", *(config.with_name(f"{kind}.pkl") for config in zoo_configs)]
 
 
 def _chosen(choice: str | Path | bool, model_path: str | Path, kind: str) -> Path | None:
@@ -83,7 +75,7 @@ def _chosen(choice: str | Path | bool, model_path: str | Path, kind: str) -> Pat
     return Path(choice)
 
 
-def _with_statistics(env: VecEnv, path: Path, gamma: float | None) -> VecEnv:
+def _with_statistics(env: VecEnv, path: Path) -> VecEnv:
     normalizer = unwrap_vec_normalize(env)
     if normalizer is None:
         env = normalizer = VecNormalize.load(str(path), env)
@@ -92,17 +84,7 @@ def _with_statistics(env: VecEnv, path: Path, gamma: float | None) -> VecEnv:
         if saved.norm_obs != normalizer.norm_obs:
             raise ValueError(f"norm_obs cannot change: the model was trained with norm_obs={saved.norm_obs}.")
         vars(normalizer).update({name: value for name, value in vars(saved).items() if name in ("obs_rms", "ret_rms")})
-    if gamma is not None:
-        normalizer.gamma = gamma
     return env
-
-
-def _override_ent_coef(model: Any, ent_coef: str | float) -> None:
-    if not str(ent_coef).startswith("auto"):
-        model.ent_coef, model.log_ent_coef, model.ent_coef_optimizer = float(ent_coef), None, None
-        model.ent_coef_tensor = th.tensor(model.ent_coef, device=model.device)
-    elif model.ent_coef_optimizer is None:
-        raise ValueError(f"ent_coef cannot become {ent_coef!r}: the model was trained with it fixed at {model.ent_coef}.")
 
 
 def _load_buffer(model: OffPolicyAlgorithm, path: Path) -> None:

@@ -28,6 +28,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args_left and args.command != "train":
         parser.error(f"unrecognized arguments: {' '.join(args_left)}")
     args.zoo_flags = args_left
+    # As under ``python -m``, the modules in the working folder can be imported.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
     if args.stop_with_stdin:
         threading.Thread(target=_stop_with_stdin, daemon=True).start()
     try:
@@ -43,4 +46,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _stop_with_stdin() -> None:
     """A sweep holds its runs' input open. When it or its Ray worker dies, they save and stop instead of living on."""
     os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    # A run that is stopping already would take a second signal as an order to quit without saving.
+    if getattr(signal.getsignal(signal.SIGTERM), "received", None) is None:
+        os.kill(os.getpid(), signal.SIGTERM)

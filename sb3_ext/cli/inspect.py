@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
     import gymnasium
 
     from sb3_ext._registry import ALGORITHMS
-    from sb3_ext.common.base import read_saved_attributes
+    from sb3_ext.common.saved_models import read_saved_attributes
     from sb3_ext.viewing import ViewOptions
     from sb3_ext.zoo.saved_runs import playback_env
 

@@ -14,7 +14,7 @@ COMMON_FLAGS = f"""common flags (python -m rl_zoo3.train --help lists them all):
   -n STEPS              how long to train (default: the entry's n_timesteps)
   -conf FILE            a hyperparameter file, or shipped:NAME
   --hyperparams K:V ..  values in Python, such as gamma:0.9 "learning_rate:'lin_0.001'"
-  --save-freq STEPS     steps between checkpoints
+  --save-freq STEPS     steps between checkpoints (default: a tenth of the run, or 5 minutes; 0 for none)
   -i MODEL.zip          warm-start from a saved model
   -f FOLDER, -tb FOLDER where runs and TensorBoard's files go"""
 

@@ -3,10 +3,15 @@
 import difflib
 import functools
 import inspect
+import math
 import numbers
+import operator
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 # A callable, its dotted path, or {dotted path: keyword arguments}, as the Zoo writes wrappers and callbacks.
 FunctionLike = Callable[..., Any] | str | Mapping[str, Mapping[str, Any]]
@@ -26,8 +31,8 @@ def resolve_function(value: FunctionLike, name: str) -> Callable[..., Any]:
     return function
 
 
-def constructor_parameters(cls: type) -> dict[str, inspect.Parameter]:
-    """The named arguments of a class, following ``**kwargs`` up to its bases."""
+@functools.cache
+def _constructor_parameters(cls: type) -> dict[str, inspect.Parameter]:
     parameters: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__:
         if "__init__" not in vars(base):
@@ -37,6 +42,29 @@ def constructor_parameters(cls: type) -> dict[str, inspect.Parameter]:
         if all(p.kind != p.VAR_KEYWORD for p in own):
             break
     return parameters
+
+
+def constructor_parameters(cls: type) -> dict[str, inspect.Parameter]:
+    """The named arguments of a class, following ``**kwargs`` up to its bases."""
+    return dict(_constructor_parameters(cls))
+
+
+def arguments_for(base: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a constructor's ``locals()`` that the constructor of its base takes too."""
+    return {name: values[name] for name in constructor_parameters(base) if name in values}
+
+
+def plain_numbers(value: Any) -> Any:
+    """``value`` with Python's numbers in place of NumPy's, which PyTorch would save in an optimiser and refuse to load."""
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        return value.item()
+    if type(value) not in (dict, list, tuple):
+        return value
+    items = list(value.values() if isinstance(value, dict) else value)
+    plain = [plain_numbers(item) for item in items]
+    if all(map(operator.is_, items, plain)):
+        return value
+    return dict(zip(value, plain, strict=True)) if isinstance(value, dict) else type(value)(plain)
 
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> None:
@@ -68,3 +96,13 @@ def require_booleans(owner: object, *names: str) -> None:
     for name in names:
         if getattr(owner, name) not in (True, False):
             raise ValueError(f"{name} must be True or False, got {getattr(owner, name)!r}")
+
+
+def initial_ent_coef(ent_coef: str | float) -> float:
+    """The first value of a number, "auto" or "auto_NUMBER". It is stored as a logarithm, so 0 becomes the least float."""
+    try:
+        value = 1.0 if ent_coef == "auto" else float(str(ent_coef).removeprefix("auto_"))
+    except ValueError:
+        raise ValueError(f'ent_coef must be a number, "auto" or "auto_0.1", got {ent_coef!r}') from None
+    require_between("ent_coef", value, sys.float_info.min if str(ent_coef).startswith("auto") else 0, math.inf)
+    return max(value, sys.float_info.min)

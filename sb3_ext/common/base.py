@@ -1,75 +1,31 @@
-"""The base of every algorithm here: saved models carry a format version, and overrides at load are checked."""
+"""The base of every algorithm here: saved models carry a format version, and settings take schedules."""
 
-import zipfile
 from collections.abc import Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
-import torch as th
-from stable_baselines3.common.save_util import json_to_data, open_path
-from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
-from sb3_ext.common.safeguards import ModelPath, Safeguards
+from sb3_ext.common.overrides import Adjustable, refuse_changes
+from sb3_ext.common.safeguards import Safeguards
+from sb3_ext.common.saved_models import ModelPath, read_saved_attributes, same_setting
 from sb3_ext.common.schedules import make_schedule
+
+__all__ = ["MODEL_FORMAT", "ExtAlgorithm", "check_overrides", "read_saved_attributes", "same_setting"]
 
 MODEL_FORMAT = 2
 
-SelfExt = TypeVar("SelfExt", bound="ExtAlgorithm")
-
-
-def read_saved_attributes(path: ModelPath, custom_objects: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The attributes in a saved model, without building it."""
-    file = open_path(path, "r", suffix="zip")
-    try:
-        with zipfile.ZipFile(file) as archive:
-            return json_to_data(archive.read("data").decode(), custom_objects)
-    except (zipfile.BadZipFile, KeyError) as error:
-        raise ValueError(f"{path} is not a saved model, or is damaged: {error}") from error
-    finally:
-        if file is not path:
-            file.close()
-
-
-def same_setting(first: Any, second: Any) -> bool:
-    """Equality up to what saving does: tuples come back as lists."""
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(same_setting, first, second))
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(same_setting(value, second[key]) for key, value in first.items())
-    return bool(first == second)
-
-
-def migrated_settings(cls: type, saved: dict[str, Any]) -> dict[str, Any]:
-    """The settings that a model in an older format lacks."""
-    changes = getattr(cls, "_before_format", {}).items()
-    return {
-        name: value for version, old in changes if saved.get("_sb3_ext_format", 1) < version for name, value in old.items()
-    }
-
 
 def check_overrides(cls: type, overrides: dict[str, Any], saved: dict[str, Any], fixed: Iterable[str]) -> None:
-    """Refuse, by name, an override that is misspelt or that cannot take effect on trained networks."""
+    """Refuse, by name, an override that is misspelt or that would change one of the ``fixed`` settings."""
     refuse_unknown(overrides, constructor_parameters(cls).keys() - {"policy", "_init_setup_model"}, cls.__name__)
-    saved = saved | migrated_settings(cls, saved)
-    for name in overrides.keys() & set(fixed):
-        given, kept = overrides[name], saved.get(name)
-        if isinstance(kept, dict):
-            # SB3 adds entries of its own to policy_kwargs.
-            given = kept | (given or {})
-        if not same_setting(given, kept):
-            raise ValueError(
-                f"{name} cannot change at load, because the saved networks were built with {name}={kept!r}. "
-                f"Got {overrides[name]!r}: leave it out, or train a new model."
-            )
+    refuse_changes(overrides, saved, fixed)
 
 
-class ExtAlgorithm(Safeguards):
-    """Listed before the SB3 base class of each algorithm in this package."""
+class ExtAlgorithm(Adjustable, Safeguards):
+    """What ``ExtOnPolicy`` and ``ExtOffPolicy`` share. An algorithm derives from one of those two."""
 
-    # Arguments that shape the networks, and so cannot be overridden at load.
-    _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs",)
-    # For each format, the settings that it brought in, with the values that keep an older model as it was.
+    # For each format, the attributes that it brought in, with the values that keep an older model as it was.
     _before_format: ClassVar[dict[int, dict[str, Any]]] = {}
 
     def _setup_lr_schedule(self) -> None:
@@ -77,7 +33,7 @@ class ExtAlgorithm(Safeguards):
 
     def _now(self, name: str) -> float:
         """The present value of a setting that takes a schedule."""
-        return make_schedule(getattr(self, name), name)(self._current_progress_remaining)
+        return float(make_schedule(getattr(self, name), name)(self._current_progress_remaining))
 
     def _share_with_policy(self, *names: str) -> None:
         """Pass on arguments of the algorithm that shape its networks."""
@@ -92,24 +48,10 @@ class ExtAlgorithm(Safeguards):
         super().save(path, exclude, include)
 
     @classmethod
-    def load(
-        cls: type[SelfExt],
-        path: ModelPath,
-        env: GymEnv | None = None,
-        device: th.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **kwargs: Any,
-    ) -> SelfExt:
-        """As in SB3, but each keyword argument either takes effect or is refused by name."""
-        saved = read_saved_attributes(path, custom_objects)
-        if "_sb3_ext_format" not in saved:
+    def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
+        version = saved.get("_sb3_ext_format")
+        if version is None:
             raise ValueError(f"{path} was not saved by sb3-ext: load it with the class that saved it, not {cls.__name__}.")
-        if saved["_sb3_ext_format"] > MODEL_FORMAT:
-            raise ValueError(f"{path} has model format {saved['_sb3_ext_format']}: upgrade sb3-ext to load it.")
-        check_overrides(cls, kwargs, saved, cls._fixed_at_load)
-        overrides = migrated_settings(cls, saved) | {
-            name: value for name, value in kwargs.items() if name not in cls._fixed_at_load
-        }
-        return super().load(path, env, device, custom_objects, print_system_info, force_reset, **overrides)
+        if version > MODEL_FORMAT:
+            raise ValueError(f"{path} has model format {version}: upgrade sb3-ext to load it.")
+        return {name: value for since, old in cls._before_format.items() if version < since for name, value in old.items()}

@@ -13,6 +13,8 @@ PARTIAL_SUFFIX = ".partial"
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BufferedWriter]:
     """A binary file that replaces ``path`` only once it is whole and on disk."""
+    # Through a link, the file that it points to is written, and the link stays.
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:

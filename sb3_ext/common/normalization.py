@@ -1,4 +1,4 @@
-"""The observation statistics of a ``VecNormalize``, in a form that can be saved any number of times."""
+"""The observation statistics of a ``VecNormalize``, and its arithmetic."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -6,18 +6,29 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.common.spaces import Batch
+from sb3_ext.common.spaces import Batch, parts
+
+
+def normalizes_observations(wrapper: VecNormalize | None) -> bool:
+    return wrapper is not None and bool(wrapper.norm_obs)
 
 
 class ObservationStatistics:
     """It follows the wrapper as that learns. A copy or a pickle of it is frozen. Without a wrapper, it changes nothing."""
 
     def __init__(self, wrapper: VecNormalize | None) -> None:
-        self.source: Any = wrapper if wrapper is not None and wrapper.norm_obs else None
+        self.source: Any = wrapper if normalizes_observations(wrapper) else None
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("obs_rms", "epsilon", "clip_obs")
         return {"source": self.source and SimpleNamespace(**{name: getattr(self.source, name) for name in names})}
+
+    def scales(self) -> dict[str, tuple[np.ndarray, np.ndarray, float]]:
+        """For each part of an observation that is normalised: what is subtracted, what divides it, and the limit."""
+        statistics = {} if self.source is None else parts(self.source.obs_rms)
+        return {
+            key: (rms.mean, np.sqrt(rms.var + self.source.epsilon), self.source.clip_obs) for key, rms in statistics.items()
+        }
 
     def _apply(self, method: Any, obs: Batch) -> Batch:
         if self.source is None:

@@ -12,7 +12,7 @@ SUMMARY_NAME = "summary.json"
 
 def write_summary(run_folder: Path, **fields: Any) -> None:
     with atomic_write(run_folder / SUMMARY_NAME) as file:
-        file.write(json.dumps({"format": SUMMARY_FORMAT} | fields, indent=1).encode())
+        file.write(json.dumps({"format": SUMMARY_FORMAT} | fields, indent=1, default=lambda number: number.item()).encode())
 
 
 def read_summary(run_folder: Path) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import functools
 import glob
-import io
+import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,26 +13,44 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import DictReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
-from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.logger import HumanOutputFormat, Logger, configure
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq
-from stable_baselines3.common.utils import configure_logger
+from stable_baselines3.common.utils import configure_logger, get_latest_run_id
 
+from sb3_ext.common.arguments import plain_numbers
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.guards import FiniteGuard
+from sb3_ext.common.normalization import normalizes_observations
+from sb3_ext.common.overrides import Adjustable
 from sb3_ext.common.replay import close_episodes, n_transitions
+from sb3_ext.common.saved_models import ModelPath
+from sb3_ext.common.sb3_settings import AdjustableOffPolicy, AdjustableOnPolicy
+from sb3_ext.common.schedules import make_schedule
+from sb3_ext.common.stopping import StepFinisher
 from sb3_ext.common.threads import training_threads
 
-ModelPath = str | Path | io.BufferedIOBase
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicySafeguards")
+
+
+def clean_optimizers(model: BaseAlgorithm) -> None:
+    """Rid the optimisers' settings of NumPy's numbers, with which the saved file could not be loaded."""
+    for name in model._get_torch_save_params()[0]:
+        for group in getattr(recursive_getattr(model, name), "param_groups", ()):
+            group.update({key: plain_numbers(value) for key, value in group.items() if key != "params"})
 
 
 class Safeguards(BaseAlgorithm):
     """Atomic saves, a stop at the first NaN, and a ``learn(reset_num_timesteps=False)`` that carries on."""
 
-    # The step count at which schedules end. They hold their final values beyond it.
+    # The step counts at which schedules start and end. They hold their final values beyond the end.
+    _schedule_start: int = 0
     _schedule_horizon: int = 0
+    # Set by a warm start: the next ``learn`` starts the schedules anew, even if the step counter goes on.
+    _restarts_schedules = False
 
     def _setup_learn(
         self,
@@ -42,51 +60,81 @@ class Safeguards(BaseAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
-        if reset_num_timesteps or self.num_timesteps == 0:
-            self._schedule_horizon = total_timesteps
-            self._current_progress_remaining = 1.0
+        total_timesteps = plain_numbers(total_timesteps)
+        if reset_num_timesteps or self.num_timesteps == 0 or self._restarts_schedules:
+            self._schedule_start = 0 if reset_num_timesteps else self.num_timesteps
+            self._schedule_horizon = self._schedule_start + total_timesteps
+            self._current_progress_remaining, self._restarts_schedules = 1.0, False
+            self._on_schedules_start()
         else:
             self._schedule_horizon = self._schedule_horizon or self._total_timesteps
-            if total_timesteps > max(self._schedule_horizon - self.num_timesteps, 0) and self.lr_schedule(0.0) == 0:
-                warnings.warn(
-                    f"The learning rate's schedule ends at 0 at step {self._schedule_horizon}, so nothing is learned after "
-                    "that. To learn more, warm-start from the saved model with a new learning_rate.",
-                    stacklevel=3,
-                )
+            if total_timesteps > max(self._schedule_horizon - self.num_timesteps, 0):
+                self._warn_of_spent_schedules()
         if reset_num_timesteps or self._last_obs is None:
             self._on_env_reset()
+        self._expects_normalized_obs = normalizes_observations(self._vec_normalize_env)
         custom_logger = self._custom_logger
-        if not custom_logger and not reset_num_timesteps:
-            self.set_logger(self._continued_logger(tb_log_name))
+        if not custom_logger and (reset_num_timesteps or not self._can_keep_logger(tb_log_name)):
+            self._logger = self._new_logger(tb_log_name)
+        self._custom_logger = True
         try:
             return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         finally:
             self._custom_logger = custom_logger
 
+    def _warn_of_spent_schedules(self) -> None:
+        clip_range = make_schedule(getattr(self, "clip_range", 1.0), "clip_range")
+        for name, schedule in (("learning rate", self.lr_schedule), ("clip range", clip_range)):
+            if schedule(0.0) == 0:
+                warnings.warn(
+                    f"The {name}'s schedule ends at 0 at step {self._schedule_horizon}, so nothing is learned after "
+                    "that. To learn more, warm-start from the saved model, which starts the schedules anew.",
+                    stacklevel=4,
+                )
+                return
+
+    def _on_schedules_start(self) -> None:
+        """Called as ``learn`` starts the schedules from their first values."""
+
     def _on_env_reset(self) -> None:
         """Called as ``learn`` is about to reset the environments, for whatever follows their episodes."""
 
-    def _continued_logger(self, tb_log_name: str) -> Logger:
-        # SB3 would take the newest folder of this name, which may be another run's. A loaded model gets a new one.
-        folder = self.logger.dir if hasattr(self, "_logger") else None
-        if folder and self.tensorboard_log and Path(folder).match(f"{glob.escape(tb_log_name)}_*"):
-            return self.logger
-        return configure_logger(self.verbose, self.tensorboard_log, tb_log_name)
+    def _can_keep_logger(self, tb_log_name: str) -> bool:
+        """SB3 would go on in the newest folder of this name, which may be another run's. A loaded model gets a new one."""
+        if not hasattr(self, "_logger") or not self.logger.dir or not self.tensorboard_log:
+            return False
+        prints = any(isinstance(output, HumanOutputFormat) for output in self.logger.output_formats)
+        is_ours = Path(self.logger.dir.rpartition("_")[0]) == Path(self.tensorboard_log, tb_log_name)
+        return is_ours and prints == (self.verbose > 0)
+
+    def _new_logger(self, tb_log_name: str) -> Logger:
+        if self.tensorboard_log is None:
+            return configure_logger(self.verbose)
+        # SB3 reads the folder's name as a pattern, and so would put every run in the same place if it has brackets.
+        number = get_latest_run_id(glob.escape(os.fspath(self.tensorboard_log)), tb_log_name) + 1
+        outputs = ["stdout", "tensorboard"] if self.verbose > 0 else ["tensorboard"]
+        return configure(os.path.join(self.tensorboard_log, f"{tb_log_name}_{number}"), outputs)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         if 0 < self._schedule_horizon < total_timesteps:
             num_timesteps, total_timesteps = min(num_timesteps, self._schedule_horizon), self._schedule_horizon
-        super()._update_current_progress_remaining(num_timesteps, total_timesteps)
+        # A schedule that has reached 0 would turn negative in a last rollout that overshoots the total.
+        start = self._schedule_start
+        super()._update_current_progress_remaining(min(num_timesteps, total_timesteps) - start, total_timesteps - start)
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        guard = FiniteGuard()
-        guard.init_callback(self)
-        callbacks = CallbackList([guard, super()._init_callback(callback, progress_bar)])
+        ours = [FiniteGuard(), StepFinisher()]
+        for own in ours:
+            own.init_callback(self)
+        callbacks = CallbackList([*ours, super()._init_callback(callback, progress_bar)])
         callbacks.model = self
         return callbacks
 
     def save(self, path: ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """As in SB3, but an existing file is replaced only once the new one is whole."""
+        clean_optimizers(self)
+        if normalizes_observations(self._vec_normalize_env):
+            self._expects_normalized_obs = True
         if not isinstance(path, str | Path):
             return super().save(path, exclude, include)
         path = Path(path)
@@ -206,8 +254,12 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
 
 @functools.cache
 def safeguarded(cls: type[BaseAlgorithm]) -> Any:
-    """``cls`` with the safeguards beneath it. What it saves still loads with plain ``cls``."""
+    """``cls`` with checked overrides above it and the safeguards beneath it. What it saves still loads with plain ``cls``."""
     if issubclass(cls, Safeguards):
         return cls
-    mixin = OffPolicySafeguards if issubclass(cls, OffPolicyAlgorithm) else Safeguards
-    return type(cls)(cls.__name__, (cls, mixin), {"_plain_class": cls})  # type: ignore[misc]
+    bases: tuple[type, ...] = (Adjustable, cls, Safeguards)
+    if issubclass(cls, OffPolicyAlgorithm):
+        bases = (AdjustableOffPolicy, cls, OffPolicySafeguards)
+    elif issubclass(cls, OnPolicyAlgorithm):
+        bases = (AdjustableOnPolicy, cls, Safeguards)
+    return type(cls)(cls.__name__, bases, {"_plain_class": cls})  # type: ignore[misc]

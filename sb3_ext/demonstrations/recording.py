@@ -6,6 +6,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_ext.common.pipeline import ObservationPipeline
+from sb3_ext.common.playing import acting, play
 from sb3_ext.common.spaces import Batch, map_parts, stack, take
 from sb3_ext.demonstrations.data import Demonstrations
 from sb3_ext.demonstrations.loading import env_id_of
@@ -62,12 +63,7 @@ def record_demonstrations(
     for layer in pipeline.layers[-1:]:
         layer.venv = tap
     try:
-        played = env if pipeline.layers else tap
-        obs, state, starts, actions = played.reset(), None, np.ones(1, bool), []
-        while len(tap.finals) < n_episodes:
-            action, state = policy.predict(obs, state, starts, deterministic)  # type: ignore[arg-type]
-            actions.append(action[0])
-            obs, _, starts, _ = played.step(action)
+        actions = [step.action[0] for step in play(env if pipeline.layers else tap, acting(policy, deterministic), n_episodes)]
     finally:
         for layer in pipeline.layers[-1:]:
             layer.venv = tap.venv

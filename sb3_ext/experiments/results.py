@@ -1,6 +1,7 @@
 """Per-seed results: gathered from Zoo run folders, and stored as a small JSON file."""
 
 import json
+import os
 import warnings
 import zipfile
 from collections import defaultdict
@@ -45,7 +46,7 @@ class Result:
 def read_results(path: Path) -> list[Result]:
     """From a results file, or from every finished run below a folder."""
     if path.is_dir():
-        found = [_read_run(file.parent) for file in sorted(path.absolute().rglob("evaluations.npz"))]
+        found = [_read_run(folder) for folder in _run_folders(path.absolute())]
         if not any(found):
             raise ValueError(f"{path} holds no finished run with an evaluations.npz. Train with --eval-freq to get one.")
         return [result for result in found if result is not None]
@@ -56,6 +57,21 @@ def read_results(path: Path) -> list[Result]:
         return [Result(**run) for run in content["runs"]]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} cannot be read as a results file: {error}") from error
+
+
+def _run_folders(root: Path) -> list[Path]:
+    """Links are followed, and a run that several of them lead to counts once."""
+    found, seen = [], set()
+    for folder, children, files in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        # A real folder goes before a link to it, whose name may not be the Zoo's.
+        children.sort(key=lambda child: os.path.islink(os.path.join(folder, child)))
+        if "evaluations.npz" in files:
+            found.append(Path(real if os.path.islink(folder) else folder))
+    return sorted(found)
 
 
 def _read_run(folder: Path) -> Result | None:

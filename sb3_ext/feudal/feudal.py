@@ -8,7 +8,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 
-from sb3_ext.common.arguments import require_between
+from sb3_ext.common.arguments import arguments_for, require_between, require_integers
 from sb3_ext.common.losses import advantages, approximate_kl
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts
@@ -58,21 +58,38 @@ class Feudal(StatefulPPO):
         learning_rate: ScheduleLike = 1e-3,
         n_steps: int = 256,
         batch_size: int = 256,
+        n_epochs: int = 10,
         gamma: float = 0.98,
-        **kwargs: Any,
+        gae_lambda: float = 0.95,
+        clip_range: ScheduleLike = 0.2,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
     ) -> None:
         self.horizon = horizon
         self.intrinsic_coef = intrinsic_coef
         self.manager_gamma = manager_gamma
-        super().__init__(policy, env, learning_rate, n_steps, batch_size, gamma=gamma, **kwargs)
+        super().__init__(**arguments_for(StatefulPPO, locals()))
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        require_integers(self, 1, "horizon")
         require_between("intrinsic_coef", self.intrinsic_coef, 0, math.inf)
         require_between("manager_gamma", self.manager_gamma, 0, 1)
-        self._share_with_policy("horizon")
-        super()._setup_model()
         if self.horizon > self.n_steps:
             raise ValueError(f"horizon={self.horizon} exceeds n_steps={self.n_steps}, so no goal's outcome would be seen.")
+
+    def _setup_model(self) -> None:
+        self._share_with_policy("horizon")
+        super()._setup_model()
 
     def train(self) -> None:
         targets = self._targets(self._rollout)

@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch as th
 from stable_baselines3 import PPO
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import is_vectorized_observation, update_learning_rate
 
-from sb3_ext.common.arguments import refuse_unknown, require_between, require_booleans, require_integers
+from sb3_ext.common.arguments import arguments_for, refuse_unknown, require_between, require_booleans, require_integers
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
 from sb3_ext.common.spaces import Batch, length, map_parts, take
@@ -37,7 +38,8 @@ class GAIL(ExtOnPolicy, PPO):
     :param absorbing_states: Learn a reward for having terminated, so that the form's sign doesn't decide it.
     :param state_only: The discriminator sees no actions, and the demonstrations need none.
     :param gradient_penalty: Its weight in the discriminator's loss.
-    :param pretrain_steps: Gradient steps of behaviour cloning before the first rollout, if there are actions.
+    :param pretrain_steps: Gradient steps of behaviour cloning before the first rollout, if there are actions. A trained
+        model that is given another number clones again.
     :param cloning_steps: More of them after each PPO update, at its learning rate, so that it doesn't undo the cloning.
     :param discriminator_steps: The discriminator's gradient steps after each rollout.
     :param discriminator_batch_size: Samples from each side in one of them.
@@ -63,12 +65,31 @@ class GAIL(ExtOnPolicy, PPO):
         discriminator_batch_size: int = 256,
         discriminator_kwargs: dict[str, Any] | None = None,
         learning_rate: ScheduleLike = 3e-4,
+        n_steps: int = 2048,
         batch_size: int = 256,
+        n_epochs: int = 10,
         gamma: float = 0.95,
+        gae_lambda: float = 0.95,
+        clip_range: ScheduleLike = 0.2,
+        clip_range_vf: ScheduleLike | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
         _init_setup_model: bool = True,
-        **kwargs: Any,
     ) -> None:
-        super().__init__(policy, env, learning_rate, batch_size=batch_size, gamma=gamma, _init_setup_model=False, **kwargs)  # type: ignore[arg-type]
+        super().__init__(**arguments_for(PPO, locals()) | {"_init_setup_model": False})
         self.demonstrations = demonstrations
         self.reward_form = reward_form
         self.absorbing_states = absorbing_states
@@ -91,7 +112,6 @@ class GAIL(ExtOnPolicy, PPO):
                 self._expert_data()
 
     def _setup_model(self) -> None:
-        self._check_settings()
         self.demonstrations = lasting_name(self.demonstrations)
         for name in ("clip_range", "clip_range_vf"):
             if isinstance(getattr(self, name), str):
@@ -104,7 +124,15 @@ class GAIL(ExtOnPolicy, PPO):
             self.discriminator.parameters(), self._now("discriminator_learning_rate"), fused=True
         )
 
+    def _apply_overrides(self, previous: dict[str, Any]) -> None:
+        super()._apply_overrides(previous)
+        self.demonstrations = lasting_name(self.demonstrations)
+        if previous.get("pretrain_steps", self.pretrain_steps) != self.pretrain_steps:
+            self._is_pretrained = False
+
     def _check_settings(self) -> None:
+        super()._check_settings()
+        make_schedule(self.discriminator_learning_rate, "discriminator_learning_rate")
         refuse_unknown([self.reward_form], losses.REWARD_FORMS, "reward_form")
         refuse_unknown(
             self.discriminator_kwargs, list(inspect.signature(Discriminator).parameters)[2:], "discriminator_kwargs"

@@ -10,7 +10,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ext.common.arguments import FunctionLike, constructor_parameters, require_between
+from sb3_ext.common.arguments import FunctionLike, arguments_for, require_between
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.hmbsac import rules
 from sb3_ext.hmbsac.imagination import Imagination
@@ -91,7 +91,6 @@ class HMBSAC(MBSAC):
         beta: ScheduleLike = 0.3,
         novelty_coef: float | Literal["auto"] = "auto",
     ) -> None:
-        arguments = locals()
         self.beta = beta
         self.novelty_coef = novelty_coef
         self._auto_novelty_coef = rules.FIRST_NOVELTY_COEF
@@ -102,15 +101,18 @@ class HMBSAC(MBSAC):
         # The 99% quantile of the real rewards, and their deviation.
         self._good_reward, self._reward_deviation = 0.0, 0.0
         self._n_adoptions = 0
-        super().__init__(**{name: arguments[name] for name in constructor_parameters(MBSAC)})
+        super().__init__(**arguments_for(MBSAC, locals()))
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
+        super()._check_settings()
         check_schedule("beta", self.beta, 0)
-        super()._setup_model()
         if self.novelty_coef != "auto":
             require_between("novelty_coef", self.novelty_coef, 0, math.inf)
             if self.novelty_coef > 0 and self.gradient_horizon == 0:
                 raise ValueError(f"novelty_coef={self.novelty_coef} needs a gradient_horizon above 0.")
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
         if self.policy.eta_dim == 0:
             raise ValueError(f"HMBSAC needs a policy that picks η, got {type(self.policy).__name__}. Use MBSAC with it.")
         if self.world_model.dynamics.n_elites == 1:

@@ -15,9 +15,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFr
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor
 
-from sb3_ext.common.arguments import FunctionLike, resolve_function
-from sb3_ext.common.base import ExtAlgorithm
-from sb3_ext.common.safeguards import OffPolicySafeguards
+from sb3_ext.common.arguments import FunctionLike, initial_ent_coef, resolve_function
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
 from sb3_ext.hmbsac import rules
 from sb3_ext.hmbsac.complaints import model_complaint, reward_complaint, termination_complaint
@@ -27,8 +25,9 @@ from sb3_ext.hmbsac.policies import MBSACPolicy
 from sb3_ext.hmbsac.simulator import Optimism, Simulator
 from sb3_ext.hmbsac.start_states import given_states, missing_data, visited_states
 from sb3_ext.hmbsac.updates import Agent
-from sb3_ext.hmbsac.validation import check_model, check_settings, initial_ent_coef
+from sb3_ext.hmbsac.validation import check_model, check_settings
 from sb3_ext.offpolicy.adam import adam_state
+from sb3_ext.offpolicy.base import ExtOffPolicy
 from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, NOTICE, UpdateRunner, eagerly
 from sb3_ext.offpolicy.observations import Normalizer, ObservationLayout
 from sb3_ext.offpolicy.transitions import RealData, Transitions
@@ -42,7 +41,7 @@ SCALE_FREQ = 20
 SelfMBSAC = TypeVar("SelfMBSAC", bound="MBSAC")
 
 
-class MBSAC(ExtAlgorithm, OffPolicySafeguards):
+class MBSAC(ExtOffPolicy):
     """Model-based SAC. Arguments not listed here are SAC's. Intervals count environment steps, over all environments.
 
     Where an argument is None by default, a rule in ``sb3_ext.hmbsac.rules`` sets it from the task's size and the data so far.
@@ -80,7 +79,9 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MBSACPolicy, "MultiInputPolicy": MBSACPolicy}
     _fixed_at_load = ("policy_kwargs", "model_type", "model_kwargs", "auto_scale")
-    _before_format: ClassVar[dict[int, dict[str, Any]]] = {2: {"gradient_horizon": 0, "auto_scale": False}}
+    _before_format: ClassVar[dict[int, dict[str, Any]]] = {
+        2: {"gradient_horizon": 0, "auto_scale": False, "_train_freq_by_rule": False}
+    }
     policy: MBSACPolicy
 
     def __init__(
@@ -179,6 +180,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         self.torch_compile = torch_compile
         self.gradient_horizon = gradient_horizon
         self.auto_scale = auto_scale
+        self._train_freq_by_rule = train_freq is None
         self._steps_since_scaling = 0
         self._steps_since_fit = 0
         self._steps_since_rollouts = 0
@@ -186,11 +188,34 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         if _init_setup_model:
             self._setup_model()
 
+    def _check_settings(self) -> None:
+        if self.learning_starts is None:
+            self.learning_starts = rules.warm_up(self._task_size())
+        if self.train_freq is None:
+            self.train_freq, self._train_freq_by_rule = rules.train_freq(self.gradient_steps), True
+        check_settings(self)
+
+    def _apply_overrides(self, previous: dict[str, Any]) -> None:
+        check_model(self)
+        by_rule = rules.train_freq(self.gradient_steps)
+        if "train_freq" in previous:
+            self._convert_train_freq()
+            self._train_freq_by_rule &= self.train_freq == TrainFreq(by_rule, TrainFrequencyUnit.STEP)
+        elif self._train_freq_by_rule:
+            self.train_freq = by_rule
+        super()._apply_overrides(previous)
+        if previous.get("torch_compile", self.torch_compile) != self.torch_compile:
+            self._runner = None
+
+    def _override_ent_coef(self, previous: str | float) -> None:
+        if self.ent_coef not in (previous, "auto") or (self.ent_coef == "auto" and previous == 0):
+            self._reset_ent_coefs()
+
+    def _override_target_entropy(self) -> None:
+        """Each update reads it anew."""
+
     def _setup_model(self) -> None:
         layout, task_size = ObservationLayout(self.observation_space), self._task_size()
-        if self.learning_starts is None:
-            self.learning_starts = rules.warm_up(task_size)
-        check_settings(self)
         if not hasattr(self, "_sb3_ext_format"):
             # A loaded model keeps the networks that it was saved with, whatever the rules say now.
             self._share_with_policy("auto_scale")
@@ -224,6 +249,8 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
     def _setup_lr_schedule(self) -> None:
         rate = rules.learning_rate(self._task_size(), 0) if self.learning_rate is None else self.learning_rate
         self.lr_schedule = FloatSchedule(make_schedule(rate, "learning_rate"))
+        # Users of SB3 may replace the schedule itself, and then the rule no longer holds.
+        self._schedule_by_rule = self.lr_schedule if self.learning_rate is None else None
 
     def _reset_ent_coefs(self) -> None:
         for log_ent_coef in self.policy.log_ent_coefs:
@@ -409,7 +436,7 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
         )
 
     def _learning_rate(self) -> float:
-        by_rule = self.learning_rate is None
+        by_rule = self.lr_schedule is self._schedule_by_rule
         rate = (
             rules.learning_rate(self._task_size(), self._n_updates)
             if by_rule
@@ -480,7 +507,15 @@ class MBSAC(ExtAlgorithm, OffPolicySafeguards):
             self._runner = UpdateRunner(state["compiled"], self.torch_compile != "auto", self.device)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "actor", "critic", "_imagined", "_runner", "_complained_of"]
+        return [
+            *super()._excluded_save_params(),
+            "actor",
+            "critic",
+            "_imagined",
+            "_runner",
+            "_complained_of",
+            "_schedule_by_rule",
+        ]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         optimizers = [f"{name}_optimizer" for name in ("actor", "critic", "ent_coef", "model", "termination")]

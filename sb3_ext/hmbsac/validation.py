@@ -1,10 +1,16 @@
 """Refuses settings of MBSAC and HMBSAC that have no meaning, before any training."""
 
 import math
-import sys
 from typing import Any
 
-from sb3_ext.common.arguments import refuse_unknown, require_between, require_booleans, require_integers, resolve_function
+from sb3_ext.common.arguments import (
+    initial_ent_coef,
+    refuse_unknown,
+    require_between,
+    require_booleans,
+    require_integers,
+    resolve_function,
+)
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
 
 
@@ -12,16 +18,6 @@ def check_schedule(name: str, value: ScheduleLike, low: float, high: float = mat
     schedule = make_schedule(value, name)
     for progress_remaining in (1.0, 0.5, 0.0):
         require_between(name, float(schedule(progress_remaining)), low, high)
-
-
-def initial_ent_coef(ent_coef: str | float) -> float:
-    """The first value of a number, "auto" or "auto_NUMBER". It is stored as a logarithm, so 0 becomes the least float."""
-    try:
-        value = 1.0 if ent_coef == "auto" else float(str(ent_coef).removeprefix("auto_"))
-    except ValueError:
-        raise ValueError(f'ent_coef must be a number, "auto" or "auto_0.1", got {ent_coef!r}') from None
-    require_between("ent_coef", value, sys.float_info.min if str(ent_coef).startswith("auto") else 0, math.inf)
-    return max(value, sys.float_info.min)
 
 
 def _given(model: Any, *names: str) -> list[str]:
@@ -40,6 +36,7 @@ def check_settings(model: Any) -> None:
     for name in ("tau", "gamma", "start_state_ratio"):
         require_between(name, getattr(model, name), 0, 1)
     require_between("holdout_ratio", model.holdout_ratio, 0.01, 0.5)
+    initial_ent_coef(model.ent_coef)
     if model.target_entropy != "auto":
         require_between("target_entropy", model.target_entropy, -math.inf, math.inf)
     check_schedule("real_ratio", model.real_ratio, 0, 1)

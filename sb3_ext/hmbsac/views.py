@@ -1,12 +1,15 @@
 """What ``sb3-ext inspect`` shows of MBSAC and HMBSAC: how well the model predicts episodes that it has never seen."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from sb3_ext.common import playing
+from sb3_ext.common.normalization import ObservationStatistics
+from sb3_ext.common.spaces import concatenate
 from sb3_ext.hmbsac.mbsac import MBSAC
 from sb3_ext.hmbsac.model import losses
 from sb3_ext.viewing import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
@@ -34,24 +37,12 @@ def figures(model: MBSAC, options: ViewOptions) -> dict[str, Figure]:
 
 
 def play(model: MBSAC) -> Episode:
-    env, normalizer = model.env, model.get_vec_normalize_env()
-    assert env is not None
-    obs: Any = env.reset()
-    seen, actions = [obs], []
-    for _ in range(MAX_EPISODE_STEPS):
-        action, _ = model.predict(obs)
-        obs, _, [done], [info] = env.step(action)
-        actions.append(model.policy.scale_action(action).ravel())
-        seen.append(model.policy.obs_to_tensor(info["terminal_observation"])[0] if done else obs)
-        if done:
-            break
-    layout = model.policy.layout
-    flat = th.cat([layout.flatten(obs, th.device("cpu")) for obs in seen])
-    if normalizer is not None:
-        batch = layout.unflatten(flat)
-        arrays = {key: part.numpy() for key, part in batch.items()} if isinstance(batch, dict) else batch.numpy()
-        flat = layout.flatten(normalizer.unnormalize_obs(arrays))
-    return Episode(flat.to(model.device), th.as_tensor(np.array(actions), dtype=th.float32, device=model.device))
+    assert model.env is not None
+    steps = list(playing.play(model.env, playing.acting(model, deterministic=False), max_steps=MAX_EPISODE_STEPS))
+    seen = concatenate([steps[0].obs, *(step.next_obs for step in steps)])
+    obs = model.policy.layout.flatten(ObservationStatistics(model.get_vec_normalize_env()).unnormalize(seen), model.device)
+    actions = np.array([model.policy.scale_action(step.action).ravel() for step in steps])
+    return Episode(obs, th.as_tensor(actions, dtype=th.float32, device=model.device))
 
 
 def replay(model: MBSAC, starts: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:

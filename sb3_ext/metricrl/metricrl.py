@@ -120,8 +120,16 @@ class MetricRL(ExtOnPolicy):
         if _init_setup_model:
             self._setup_model()
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
         check_settings(self)
+        super()._check_settings()
+
+    def _apply_overrides(self, previous: dict[str, Any]) -> None:
+        super()._apply_overrides(previous)
+        if hasattr(self, "_discounted_returns"):
+            self._discounted_returns.gamma = self.gamma
+
+    def _setup_model(self) -> None:
         self._share_with_policy("n_experts", "temperature")
         super()._setup_model()
 

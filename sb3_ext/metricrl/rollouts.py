@@ -3,6 +3,8 @@
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_ext.common.normalization import ObservationStatistics
+
 
 class RawStates(BaseCallback):
     """Keeps the states and rewards as they were before ``VecNormalize``, and the policy in step with its statistics."""
@@ -15,9 +17,9 @@ class RawStates(BaseCallback):
 
     def _observe(self, obs: np.ndarray) -> None:
         normalizer = self.model.get_vec_normalize_env()
-        if normalizer is not None and normalizer.norm_obs:
-            obs, statistics = normalizer.get_original_obs(), normalizer.obs_rms  # type: ignore[assignment]
-            self.model.policy.set_normalization(statistics.mean, np.sqrt(statistics.var + normalizer.epsilon))  # type: ignore[operator, attr-defined]
+        for mean, deviation, _ in ObservationStatistics(normalizer).scales().values():
+            obs = normalizer.get_original_obs()  # type: ignore[assignment, union-attr]
+            self.model.policy.set_normalization(mean, deviation)  # type: ignore[operator]
         self.states.append(obs.reshape(len(obs), -1))
 
     def _on_step(self) -> bool:

@@ -8,6 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.common.playing import play
 from sb3_ext.common.tables import print_table
 from sb3_ext.metricrl.metricrl import MetricRL
 from sb3_ext.metricrl.rules import Explanation
@@ -61,15 +62,12 @@ def figures(model: MetricRL, options: ViewOptions) -> dict[str, Figure]:
 
 
 def _play(model: MetricRL, pictures: _Pictures) -> np.ndarray:
-    env, policy, seen = pictures.env, model.policy, []
-    obs: Any = env.reset()
-    for _ in range(MAX_EPISODE_STEPS):
-        seen.append(obs[0])
+    def act(obs: np.ndarray, episode_start: np.ndarray) -> np.ndarray:
+        policy = model.policy
         pictures.offer(policy.closeness(policy.raw(policy.obs_to_tensor(obs)[0]))[0].cpu().numpy())  # type: ignore[arg-type]
-        obs, _, [done], _ = env.step(model.predict(obs, deterministic=True)[0])
-        if done:
-            break
-    return np.array(seen)
+        return model.predict(obs, deterministic=True)[0]
+
+    return np.concatenate([step.obs for step in play(pictures.env, act, max_steps=MAX_EPISODE_STEPS)])
 
 
 def _numbers(values: np.ndarray) -> list[str]:

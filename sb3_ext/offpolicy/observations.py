@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
+from sb3_ext.common.normalization import ObservationStatistics
 from sb3_ext.offpolicy.scaler import Standardization
 
 
@@ -51,13 +52,10 @@ class Normalizer:
     def __init__(self, env: VecNormalize | None, layout: ObservationLayout, device: th.device) -> None:
         self.obs_steps: list[Standardization] = []
         self.reward_std, self.reward_limit = 1.0, np.inf
-        if env is not None and env.norm_obs:
-            stats = env.obs_rms if isinstance(env.obs_rms, dict) else {"": env.obs_rms}
-            mean = layout.vector({key: rms.mean for key, rms in stats.items()}, 0, device)
-            std = layout.vector({key: np.sqrt(rms.var + env.epsilon) for key, rms in stats.items()}, 1, device)
-            self.obs_steps.append(
-                Standardization(mean, std, layout.vector(dict.fromkeys(stats, env.clip_obs), np.inf, device))
-            )
+        if scales := ObservationStatistics(env).scales():
+            columns = ({key: scale[index] for key, scale in scales.items()} for index in range(3))
+            vectors = (layout.vector(column, neutral, device) for column, neutral in zip(columns, (0, 1, np.inf), strict=True))
+            self.obs_steps.append(Standardization(*vectors))
         if env is not None and env.norm_reward:
             self.reward_std, self.reward_limit = float(np.sqrt(env.ret_rms.var + env.epsilon)), env.clip_reward
 

@@ -1,25 +1,23 @@
 """The base of the DQN subclasses."""
 
+import math
 from abc import abstractmethod
 from typing import Any
 
 import torch as th
 from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor
 
-from sb3_ext.common.arguments import require_between, require_integers
-from sb3_ext.common.base import ExtAlgorithm
-from sb3_ext.common.safeguards import OffPolicySafeguards
+from sb3_ext.common.arguments import arguments_for, require_between, require_integers
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import refuse_shifted
+from sb3_ext.offpolicy.base import ExtOffPolicy
 
 
-class ExtDQN(ExtAlgorithm, DQN, OffPolicySafeguards):
+class ExtDQN(ExtOffPolicy, DQN):
     """DQN's loop around a loss that the subclass supplies. Its defaults suit small tasks, where DQN's are Atari's."""
-
-    # DQN's own would name every TensorBoard folder "DQN".
-    learn = OffPolicySafeguards.learn
 
     def __init__(
         self,
@@ -30,17 +28,35 @@ class ExtDQN(ExtAlgorithm, DQN, OffPolicySafeguards):
         learning_starts: int = 1000,
         batch_size: int = 128,
         target_update_interval: int = 200,
-        **kwargs: Any,
+        *,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.05,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
     ) -> None:
-        kwargs["target_update_interval"] = target_update_interval
-        super().__init__(policy, env, learning_rate, buffer_size, learning_starts, batch_size, **kwargs)  # type: ignore[arg-type]
+        super().__init__(**arguments_for(DQN, locals()))
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
         refuse_shifted(self, self.observation_space, self.action_space)
         require_integers(self, 1, "batch_size", "buffer_size", "n_steps", "target_update_interval")
         for name in ("gamma", "tau", "exploration_initial_eps", "exploration_final_eps"):
             require_between(name, getattr(self, name), 0, 1)
-        super()._setup_model()
+        require_between("exploration_fraction", self.exploration_fraction, 0, math.inf)
 
     def _discounts(self, batch: Any) -> Tensor:
         """(batch,): the weight of the next state's value, which is 0 after a termination."""

@@ -4,30 +4,29 @@ from typing import TypeVar
 
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.arguments import require_between, require_integers
 from sb3_ext.common.base import ExtAlgorithm
+from sb3_ext.common.sb3_settings import AdjustableOnPolicy
 from sb3_ext.common.spaces import refuse_shifted
 from sb3_ext.common.threads import training_threads
 
 SelfOnPolicy = TypeVar("SelfOnPolicy", bound="ExtOnPolicy")
 
 
-class ExtOnPolicy(ExtAlgorithm, OnPolicyAlgorithm):
-    """SB3's on-policy loop, with the checks that all of ours share."""
+class ExtOnPolicy(ExtAlgorithm, AdjustableOnPolicy):
+    """SB3's on-policy loop, safe to kill, continue and adjust. To build on a stock algorithm, list that after this class."""
 
     batch_size: int
     n_epochs: int
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
         refuse_shifted(self, self.observation_space, self.action_space)
         require_integers(self, 1, "n_steps", "batch_size", "n_epochs")
         for name in ("gamma", "gae_lambda"):
             require_between(name, getattr(self, name), 0, 1)
-        super()._setup_model()
 
     def _rollout_observer(self) -> BaseCallback | None:
         """A callback for one rollout, for an algorithm that needs more of it than SB3's buffer keeps."""

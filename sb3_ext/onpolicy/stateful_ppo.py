@@ -104,9 +104,12 @@ class StatefulPPO(ExtOnPolicy):
         if _init_setup_model:
             self._setup_model()
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
+        super()._check_settings()
         require_between("clip_range", self._now("clip_range"), 0, math.inf)
         require_booleans(self, "normalize_advantage")
+
+    def _setup_model(self) -> None:
         super()._setup_model()
         self._state = self.policy.initial_state(self.n_envs)
 
@@ -129,6 +132,7 @@ class StatefulPPO(ExtOnPolicy):
             self.num_timesteps += env.num_envs
             callback.update_locals(locals())
             if not callback.on_step():
+                self._state = reset_state(state, dones)
                 return False
             self._update_info_buffer(infos, dones)
 

@@ -10,17 +10,16 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import LinearSchedule, obs_as_tensor
+from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 from torch.nn import functional as F
 
 from sb3_ext.common.arguments import require_between, require_integers
-from sb3_ext.common.base import ExtAlgorithm
 from sb3_ext.common.losses import of_index
 from sb3_ext.common.replay import read_transitions
-from sb3_ext.common.safeguards import OffPolicySafeguards
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import refuse_shifted
+from sb3_ext.offpolicy.base import ExtOffPolicy
 from sb3_ext.onpolicy.stateful_policy import reset_state
 from sb3_ext.option_critic import losses
 from sb3_ext.option_critic.buffers import DictOptionReplayBuffer, OptionReplayBuffer
@@ -28,7 +27,7 @@ from sb3_ext.option_critic.policies import OptionCriticCnnPolicy, OptionCriticPo
 from sb3_ext.option_critic.usage import OptionUsage
 
 
-class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
+class OptionCritic(ExtOffPolicy):
     """Option values are learned from replay; the options' policies and terminations from the newest steps alone.
 
     Any argument not listed here is DQN's. Its exploration rate is the chance of choosing an option at random.
@@ -115,7 +114,7 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
         if _init_setup_model:
             self._setup_model()
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
         refuse_shifted(self, self.observation_space, self.action_space)
         require_integers(self, 1, "n_options", "batch_size", "buffer_size", "target_update_interval")
         for name in ("termination_margin", "balance_rate"):
@@ -124,6 +123,8 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
         for name in ("gamma", "tau", "exploration_initial_eps", "exploration_final_eps"):
             require_between(name, getattr(self, name), 0, 1)
         require_between("diversity_coef", self._now("diversity_coef"), 0, math.inf)
+
+    def _setup_model(self) -> None:
         self._share_with_policy("n_options")
         is_dict = isinstance(self.observation_space, spaces.Dict)
         self.replay_buffer_class = DictOptionReplayBuffer if is_dict else OptionReplayBuffer
@@ -136,9 +137,8 @@ class OptionCritic(ExtAlgorithm, OffPolicySafeguards):
         self._state = self.policy.initial_state(self.n_envs)
 
     @property
-    def exploration_rate(self) -> float:
-        schedule = LinearSchedule(self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction)
-        return schedule(self._current_progress_remaining)
+    def exploration_rate(self) -> float:  # type: ignore[override]
+        return self._epsilon_schedule()(self._current_progress_remaining)
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
         self._n_fresh_steps = 0

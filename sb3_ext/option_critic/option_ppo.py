@@ -10,8 +10,9 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import require_between
+from sb3_ext.common.arguments import arguments_for, require_between
 from sb3_ext.common.losses import advantages, approximate_kl, of_index
+from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, map_parts, take
 from sb3_ext.onpolicy.stateful_ppo import Rollout, StatefulPPO
 from sb3_ext.option_critic import losses
@@ -62,17 +63,37 @@ class OptionPPO(StatefulPPO):
         option_ent_coef: float = 0.01,
         usage_ent_coef: float = 0.0,
         diversity_coef: float = 0.0,
-        **kwargs: Any,
+        learning_rate: ScheduleLike = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int = 64,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: ScheduleLike = 0.2,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
     ) -> None:
         self.n_options = n_options
         self.deliberation_cost = deliberation_cost
         self.option_ent_coef = option_ent_coef
         self.usage_ent_coef = usage_ent_coef
         self.diversity_coef = diversity_coef
-        super().__init__(policy, env, **kwargs)
+        super().__init__(**arguments_for(StatefulPPO, locals()))
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        require_between("deliberation_cost", self.deliberation_cost, 0, math.inf)
 
     def _setup_model(self) -> None:
-        require_between("deliberation_cost", self.deliberation_cost, 0, math.inf)
         self._share_with_policy("n_options")
         super()._setup_model()
 

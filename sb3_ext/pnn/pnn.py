@@ -5,15 +5,17 @@ from typing import Any, ClassVar
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import LinearSchedule, check_for_correct_spaces, get_parameters_by_name
+from stable_baselines3.common.utils import check_for_correct_spaces, get_parameters_by_name
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import require_integers
+from sb3_ext.common.arguments import arguments_for, require_integers
 from sb3_ext.common.losses import at_greedy_action, of_index
+from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch
 from sb3_ext.offpolicy.q_learning import ExtDQN
 from sb3_ext.pnn.policies import ProgressiveCnnPolicy, ProgressiveMultiInputPolicy, ProgressivePolicy
@@ -36,22 +38,55 @@ class ProgressiveDQN(ExtDQN):
     policy: ProgressivePolicy
 
     def __init__(
-        self, policy: str | type[ProgressivePolicy], env: GymEnv | str | None, *, n_tasks: int = 1, **kwargs: Any
+        self,
+        policy: str | type[ProgressivePolicy],
+        env: GymEnv | str | None,
+        *,
+        n_tasks: int = 1,
+        learning_rate: ScheduleLike = 1e-3,
+        buffer_size: int = 100_000,
+        learning_starts: int = 1000,
+        batch_size: int = 128,
+        target_update_interval: int = 200,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.05,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
     ) -> None:
         if n_tasks != 1:
             raise ValueError(f"A new model starts with n_tasks=1, got {n_tasks!r}. Raise it when loading a trained one.")
         self.n_tasks = n_tasks
-        super().__init__(policy, env, **kwargs)
-        # A warm start holds epsilon at its final value, but a new task has to be explored.
+        super().__init__(**arguments_for(ExtDQN, locals()))
+        # A warm start in the first release overwrote the setting itself, so saved models rely on this copy.
         self._new_task_eps = self.exploration_initial_eps
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
+        super()._check_settings()
         require_integers(self, 1, "n_tasks")
-        super()._setup_model()
+
+    def _apply_overrides(self, previous: dict[str, Any]) -> None:
         if self.n_tasks - self._n_columns not in (0, 1):
             raise ValueError(
                 f"This model has learned {self._n_columns} tasks, so n_tasks can be that or one more, not {self.n_tasks}."
             )
+        super()._apply_overrides(previous)
+        if "exploration_initial_eps" in previous:
+            self._new_task_eps = self.exploration_initial_eps
 
     @property
     def _n_columns(self) -> int:
@@ -70,13 +105,12 @@ class ProgressiveDQN(ExtDQN):
     def _start_task(self) -> None:
         self.policy.add_column(self.lr_schedule)
         self.n_tasks = self._n_columns
-        self.policy_kwargs = self.policy_kwargs | {"n_columns": self._n_columns}
+        vars(self)["policy_kwargs"] = self.policy_kwargs | {"n_columns": self._n_columns}
         self._create_aliases()
         self.batch_norm_stats = get_parameters_by_name(self.q_net, ["running_"])
         self.batch_norm_stats_target = get_parameters_by_name(self.q_net_target, ["running_"])
         self._renew_replay_buffer()
         self.exploration_rate = self.exploration_initial_eps = self._new_task_eps
-        self.exploration_schedule = LinearSchedule(self._new_task_eps, self.exploration_final_eps, self.exploration_fraction)
         self.num_timesteps = self._n_updates = self._n_calls = 0
         self._refilling, self._last_obs, self.ep_info_buffer, self.ep_success_buffer = False, None, None, None
 

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import require_between, require_booleans, require_integers
+from sb3_ext.common.arguments import arguments_for, require_between, require_booleans, require_integers
 from sb3_ext.common.losses import at_greedy_action, of_index
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.offpolicy.q_learning import ExtDQN
@@ -29,7 +30,8 @@ class Rainbow(ExtDQN):
     :param n_atoms: Learn the distribution of the return, on this many points from ``v_min`` to ``v_max``. 1 learns its mean.
     :param prioritized: Replay transitions with probability ∝ error^``priority_alpha``.
     :param priority_beta: How fully the bias of that is corrected, or its schedule.
-    :param noisy: Explore with noise in the weights, whose size starts at ``noise_std``. Epsilon then defaults to 0.
+    :param noisy: Explore with noise in the weights, whose size starts at ``noise_std``. Epsilon then defaults to 0, and
+        otherwise to DQN's.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -56,20 +58,48 @@ class Rainbow(ExtDQN):
         priority_beta: ScheduleLike = "lin_0.4_1",
         noisy: bool = True,
         noise_std: float = 0.5,
-        **kwargs: Any,
+        learning_rate: ScheduleLike = 1e-3,
+        buffer_size: int = 100_000,
+        learning_starts: int = 1000,
+        batch_size: int = 128,
+        target_update_interval: int = 200,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float | None = None,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
     ) -> None:
         self.double, self.dueling, self.noisy, self.noise_std = double, dueling, noisy, noise_std
         self.n_atoms, self.v_min, self.v_max = n_atoms, v_min, v_max
         self.prioritized, self.priority_alpha, self.priority_beta = prioritized, priority_alpha, priority_beta
-        if noisy:
-            kwargs = {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0} | kwargs
-        super().__init__(policy, env, n_steps=n_steps, **kwargs)
+        if exploration_initial_eps is None:
+            exploration_initial_eps = 0.0 if noisy else 1.0
+        if exploration_final_eps is None:
+            exploration_final_eps = 0.0 if noisy else 0.05
+        super().__init__(**arguments_for(ExtDQN, locals()))
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
+        super()._check_settings()
         require_booleans(self, "double", "dueling", "prioritized", "noisy")
         require_integers(self, 1, "n_atoms", "n_steps")
         require_between("priority_beta", self._now("priority_beta"), 0, 1)
         require_between("v_max - v_min", self.v_max - self.v_min, 1e-9, math.inf)
+
+    def _setup_model(self) -> None:
+        self._check_settings()
         self._share_with_policy(*HEAD_ARGUMENTS)
         if self.prioritized or self.n_steps > 1:
             self._choose_buffer()

@@ -6,23 +6,25 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3 import SAC
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import obs_as_tensor
 
-from sb3_ext.common.arguments import require_between
-from sb3_ext.common.base import ExtAlgorithm
+from sb3_ext.common.arguments import arguments_for, require_between, require_integers
 from sb3_ext.common.normalization import ObservationStatistics
-from sb3_ext.common.safeguards import OffPolicySafeguards
+from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import refuse_shifted, stack
+from sb3_ext.offpolicy.base import ExtOffPolicy
 from sb3_ext.residual_sac.policies import ResidualCnnPolicy, ResidualMultiInputPolicy, ResidualPolicy
 from sb3_ext.robotics.controllers import Controller, ControllerLike
 
 
-class ResidualSAC(ExtAlgorithm, SAC, OffPolicySafeguards):
+class ResidualSAC(ExtOffPolicy, SAC):
     """The action is a base controller's plus a learned correction. The critics and the buffer see the whole action.
 
     Any argument not listed here is SAC's.
@@ -39,8 +41,6 @@ class ResidualSAC(ExtAlgorithm, SAC, OffPolicySafeguards):
     }
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "base_policy", "residual_scale")
     policy: ResidualPolicy
-    # SAC's own would name every TensorBoard folder "SAC".
-    learn = OffPolicySafeguards.learn
 
     def __init__(
         self,
@@ -50,23 +50,52 @@ class ResidualSAC(ExtAlgorithm, SAC, OffPolicySafeguards):
         base_policy: ControllerLike = None,
         residual_scale: float = 0.5,
         ent_coef: str | float = "auto_0.1",
-        **kwargs: Any,
+        learning_rate: ScheduleLike = 3e-4,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 256,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 1,
+        target_entropy: str | float = "auto",
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        use_sde_at_warmup: bool = False,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
     ) -> None:
         self.base_policy, self.residual_scale = base_policy, residual_scale
         self._base: Controller | None = None
         self._statistics = ObservationStatistics(None)
-        super().__init__(policy, env, ent_coef=ent_coef, **kwargs)  # type: ignore[arg-type]
+        super().__init__(**arguments_for(SAC, locals()))
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
         refuse_shifted(self, self.observation_space)
         require_between("residual_scale", self.residual_scale, 0, 2)
         if self.use_sde:
             raise ValueError("ResidualSAC does not support use_sde=True.")
+        require_integers(self, 1, "batch_size", "buffer_size", "n_steps", "target_update_interval")
+        for name in ("gamma", "tau"):
+            require_between(name, getattr(self, name), 0, 1)
+
+    def _setup_model(self) -> None:
         self._base = self._base or self._checked_base()
         if self.env is not None:
             self._statistics = ObservationStatistics(self._vec_normalize_env)
         given = self.policy_kwargs
-        self.policy_kwargs = given | {
+        vars(self)["policy_kwargs"] = given | {
             "base": self._base,
             "residual_scale": self.residual_scale,
             "statistics": self._statistics,
@@ -74,7 +103,7 @@ class ResidualSAC(ExtAlgorithm, SAC, OffPolicySafeguards):
         try:
             super()._setup_model()
         finally:
-            self.policy_kwargs = given
+            vars(self)["policy_kwargs"] = given
 
     def _checked_base(self) -> Controller:
         if self.base_policy is None:

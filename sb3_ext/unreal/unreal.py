@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import require_between, require_integers
+from sb3_ext.common.arguments import arguments_for, require_between, require_integers
 from sb3_ext.common.losses import advantages, approximate_kl, of_index
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts, parts
@@ -61,23 +61,36 @@ class UNREAL(StatefulPPO):
         learning_rate: ScheduleLike = 5e-4,
         n_steps: int = 256,
         batch_size: int = 256,
+        n_epochs: int = 10,
         gamma: float = 0.98,
-        **kwargs: Any,
+        gae_lambda: float = 0.95,
+        clip_range: ScheduleLike = 0.2,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
     ) -> None:
         self.pixel_control_coef, self.pixel_gamma = pixel_control_coef, pixel_gamma
         self.reward_prediction_coef, self.n_reward_samples = reward_prediction_coef, n_reward_samples
         self.value_replay_coef = value_replay_coef
         self.buffer_size, self.n_sequences, self.sequence_length = buffer_size, n_sequences, sequence_length
         self._replay: Steps | None = None
-        super().__init__(policy, env, learning_rate, n_steps, batch_size, gamma=gamma, **kwargs)
+        super().__init__(**arguments_for(StatefulPPO, locals()))
 
-    def _setup_model(self) -> None:
+    def _check_settings(self) -> None:
         for task in AUXILIARY_TASKS:
             require_between(f"{task}_coef", getattr(self, f"{task}_coef"), 0, math.inf)
         require_between("pixel_gamma", self.pixel_gamma, 0, 1)
         require_integers(self, 1, "buffer_size", "n_sequences", "sequence_length", "n_reward_samples")
         require_integers(self, 2, "n_steps")
-        super()._setup_model()
+        super()._check_settings()
 
     def _on_env_reset(self) -> None:
         super()._on_env_reset()

@@ -1,6 +1,8 @@
 """The Zoo's experiment manager, made resumable and strict about its input."""
 
+import contextlib
 import functools
+import glob
 import inspect
 import os
 import shutil
@@ -10,8 +12,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rl_zoo3.exp_manager import ExperimentManager
-from rl_zoo3.utils import ALGOS, get_latest_run_id
+from rl_zoo3.exp_manager import ExperimentManager, get_latest_run_id
+from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CheckpointCallback, ConvertCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -24,7 +26,12 @@ from sb3_ext.common.safeguards import safeguarded
 from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.threads import training_threads
 from sb3_ext.zoo.hyperparams import checked, locate, read_entry
-from sb3_ext.zoo.saved_runs import saved_settings
+from sb3_ext.zoo.saved_runs import params_folder_of, saved_settings
+from sb3_ext.zoo.tracking import tracked_run_id
+
+# Without --save-freq, a run is saved after each tenth of its steps, and at least this often.
+DEFAULT_SAVE_SECONDS = 300
+MIN_DEFAULT_SAVE_FREQ = 100
 
 
 class ResumableManager(ExperimentManager):
@@ -38,6 +45,7 @@ class ResumableManager(ExperimentManager):
             self.config = str(ALGORITHMS[self.algo].hyperparams)
         self.config = locate(self.config)
         self._new_folder: Path | None = None
+        self._uuid = arguments.get("uuid_str", "")
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         result = None
@@ -53,12 +61,15 @@ class ResumableManager(ExperimentManager):
 
     def create_log_folder(self) -> None:
         # Creating the folder claims its number, so that runs started together don't share one.
+        # The Zoo reads the folder's name as a pattern, and so sees no earlier run if it has brackets.
+        number = get_latest_run_id(glob.escape(self.log_path), self.env_name)
         while self._new_folder is None:
-            try:
-                os.makedirs(self.save_path)
+            number += 1
+            self._move_to(Path(self.log_path, f"{self.env_name}_{number}{self._uuid}"))
+            os.makedirs(self.log_path, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.save_path)
                 self._new_folder = Path(self.save_path)
-            except FileExistsError:
-                self._move_to(Path(self.log_path, f"{self.env_name}_{get_latest_run_id(self.log_path, self.env_name) + 1}"))
         super().create_log_folder()
 
     def _move_to(self, run_folder: Path) -> None:
@@ -72,8 +83,8 @@ class ResumableManager(ExperimentManager):
         return hyperparams, OrderedDict(sorted(deepcopy(hyperparams).items()))
 
     def _read_with_overrides(self) -> dict[str, Any]:
-        first_run = Path(self.trained_agent).parent / self.env_name
-        if self.continue_training and self._arguments.get("config") is None and (first_run / "config.yml").is_file():
+        first_run = params_folder_of(Path(self.trained_agent), self.env_name) if self.continue_training else None
+        if first_run is not None and self._arguments.get("config") is None and (first_run / "config.yml").is_file():
             print(f"Keeping the hyperparameters and environment arguments of {first_run.parent}")
             hyperparams, env_kwargs = saved_settings(first_run)
             self.env_kwargs = self.args.env_kwargs = env_kwargs | self.env_kwargs
@@ -95,11 +106,16 @@ class ResumableManager(ExperimentManager):
     def create_callbacks(self) -> None:
         # The Zoo would evaluate without the env_kwargs of the YAML entry.
         self.eval_env_kwargs = self._eval_env_kwargs_args or self.env_kwargs
-        self._saver = ResumableCallback(max(self.save_freq, 0), self.save_path)
+        if self.save_freq >= 0:
+            self._saver = ResumableCallback(self.save_freq, self.save_path)
+        else:
+            steps = max(int(self.n_timesteps) // 10, MIN_DEFAULT_SAVE_FREQ)
+            self._saver = ResumableCallback(steps, self.save_path, save_seconds=DEFAULT_SAVE_SECONDS)
         self._saver._config = {
             "arguments": self._arguments,
             "hyperparams": self._hyperparams_as_read,
             "env_kwargs": self.env_kwargs,
+            "tracked_run": tracked_run_id(self.args),
         }
         super().create_callbacks()
         for callback in self.callbacks:
@@ -126,6 +142,9 @@ class ResumableManager(ExperimentManager):
         # What the user didn't ask for by name comes from the saved model where it cannot change.
         asked = hyperparams if self._arguments.get("config") else self.custom_hyperparams or {}
         dropped = {"policy", *(name for name in fixed_at_load(ALGOS[self.algo]) if name not in asked)}
+        if "exploration_initial_eps" not in (self.custom_hyperparams or {}):
+            # In a file, it describes a first run. Given by name, it asks to explore again.
+            dropped.add("exploration_initial_eps")
         overrides = {name: value for name, value in hyperparams.items() if name not in dropped}
         overrides |= {
             "seed": self.seed,
@@ -138,14 +157,14 @@ class ResumableManager(ExperimentManager):
     def learn(self, model: BaseAlgorithm) -> None:
         # The Zoo's call has no way to say that the step counter goes on.
         learn = functools.partial(model.learn, reset_num_timesteps=model.num_timesteps == 0 and not model._custom_logger)
-        n_updates, store = model._n_updates, self._saver._store
+        first_step = model.num_timesteps
         try:
             with training_threads(model.policy, chosen=getattr(self.args, "num_threads", -1) > 0):
                 super().learn(SimpleNamespace(learn=learn, env=model.env, policy=model.policy))  # type: ignore[arg-type]
         except Exception:
-            store.unlock()
-            # Nothing learned, and nothing saved since the start: that is a failed start too.
-            if self._new_folder is not None and model._n_updates == n_updates and len(store.paths()) <= 1:
+            self._saver._store.unlock()
+            # An error before the first step is a failed start too.
+            if self._new_folder is not None and model.num_timesteps == first_step and len(self._saver._store.paths()) <= 1:
                 shutil.rmtree(self._new_folder)
             raise
 

@@ -4,7 +4,8 @@ The Zoo is imported inside the functions, because importing it is what calls ``r
 """
 
 import functools
-from collections.abc import Iterator
+import glob
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +16,7 @@ _manage_stock = False
 
 def register() -> None:
     """Add our algorithms, their configs and search spaces to the Zoo. Calling it again changes nothing."""
+    from rl_zoo3 import exp_manager, utils
     from rl_zoo3.exp_manager import ExperimentManager
     from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
     from rl_zoo3.utils import ALGOS
@@ -28,7 +30,13 @@ def register() -> None:
         HYPERPARAMS_SAMPLER[name] = functools.partial(sample, name)
         # The sampled names are the constructor's own.
         HYPERPARAMS_CONVERTER[name] = lambda sampled_params: dict(sampled_params)
+    utils.get_latest_run_id = _latest_run_id(exp_manager.get_latest_run_id)
     ExperimentManager.__new__ = staticmethod(_new_manager)  # type: ignore[method-assign]
+
+
+def _latest_run_id(original: Callable[[str, Any], int]) -> Any:
+    """``enjoy`` reads a folder's name as a pattern, and so would find no run in one with brackets."""
+    return lambda log_path, env_name: original(glob.escape(log_path), env_name)
 
 
 def _new_manager(cls: type, args: Any = None, algo: str | None = None, *_: Any, **__: Any) -> Any:

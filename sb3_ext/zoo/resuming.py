@@ -1,6 +1,9 @@
 """Resumes a Zoo run from nothing but its folder."""
 
 import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -9,9 +12,10 @@ import torch as th
 
 from sb3_ext.checkpoint.resuming import finished_message, remaining_steps, restore_model
 from sb3_ext.checkpoint.store import CheckpointError, CheckpointStore
-from sb3_ext.common.run_summary import SUMMARY_NAME, read_summary
+from sb3_ext.common.run_summary import read_summary
 from sb3_ext.zoo import register
 from sb3_ext.zoo.manager import ResumableManager
+from sb3_ext.zoo.tracking import resume_tracking
 
 
 def resume_run(run_folder: Path, total_timesteps: int | None = None, device: str | None = None) -> None:
@@ -24,19 +28,33 @@ def resume_run(run_folder: Path, total_timesteps: int | None = None, device: str
         if steps == 0 and read_summary(run_folder) is not None:
             print(finished_message(run_folder, checkpoint, "-n"))
             return
+        # The state may name classes from the user's modules.
+        if (folder := checkpoint.manifest.get("working_folder")) and folder not in sys.path:
+            sys.path.append(folder)
         state = checkpoint.state()
         if state["config"] is None:
             raise CheckpointError(f"{run_folder} was started from Python: resume it with sb3_ext.checkpoint.resume.")
         manager = _rebuild_manager(state["config"], run_folder, steps)
-        env = manager.create_envs(1 if manager.algo == "ars" else manager.n_envs)
+        with _keeping_monitor_files(run_folder):
+            env = manager.create_envs(1 if manager.algo == "ars" else manager.n_envs)
         model = restore_model(checkpoint, state, env, manager._saver, device or manager.device)
-        del checkpoint, state  # Each holds a copy of the replay buffer.
+        del state  # In format 1, it holds a copy of the replay buffer.
         print(f"Resuming {run_folder} at step {model.num_timesteps} of {model.num_timesteps + steps}")
-        (run_folder / SUMMARY_NAME).unlink(missing_ok=True)
         manager.learn(model)
         manager.save_trained_model(model)
     finally:
         store.unlock()
+
+
+@contextmanager
+def _keeping_monitor_files(run_folder: Path) -> Iterator[None]:
+    """A new monitor empties its file."""
+    contents = {path: path.read_bytes() for path in run_folder.glob("*monitor.csv")}
+    try:
+        yield
+    finally:
+        for path, content in contents.items():
+            path.write_bytes(content)
 
 
 def _rebuild_manager(config: dict[str, Any], run_folder: Path, steps: int) -> ResumableManager:
@@ -47,6 +65,7 @@ def _rebuild_manager(config: dict[str, Any], run_folder: Path, steps: int) -> Re
         importlib.import_module(module)
     if getattr(flags, "num_threads", -1) > 0:
         th.set_num_threads(flags.num_threads)
+    resume_tracking(flags, config.get("tracked_run"))
     manager = ResumableManager(**config["arguments"])
     manager._move_to(run_folder)
     manager.env_kwargs, manager._hyperparams_as_read = config["env_kwargs"], config["hyperparams"]

@@ -1,6 +1,7 @@
 """Reads what the Zoo saved with a model. Like the model, these files can run code when they are loaded."""
 
 import importlib
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from sb3_ext._registry import ALGORITHMS
-from sb3_ext.checkpoint.warm_starting import saved_beside
+from sb3_ext.checkpoint.warm_starting import model_places, saved_beside
+from sb3_ext.common.saved_models import read_saved_attributes
 
 
 def saved_flags(params_folder: Path) -> dict[str, Any]:
@@ -26,14 +28,34 @@ def saved_settings(params_folder: Path) -> tuple[dict[str, Any], dict[str, Any]]
     return hyperparams, saved_flags(params_folder).get("env_kwargs") or hyperparams.get("env_kwargs") or {}
 
 
+def params_folder_of(model_path: Path, env_name: str) -> Path | None:
+    """The folder with the settings of the Zoo run on this environment that a model belongs to, if there is one."""
+    folders = (place.parent / env_name for place in model_places(model_path))
+    return next((folder for folder in folders if (folder / "args.yml").is_file()), None)
+
+
+def _statistics(model_path: Path, params_folder: Path | None, hyperparams: dict[str, Any]) -> Path | None:
+    if (own := saved_beside(model_path, "vecnormalize")) is not None:
+        return own
+    if params_folder is not None and hyperparams.get("normalize") and (params_folder / "vecnormalize.pkl").is_file():
+        warnings.warn(f"{model_path} has no statistics of its own, so those of its run's last save are used.", stacklevel=3)
+        return params_folder / "vecnormalize.pkl"
+    if hyperparams.get("normalize") or read_saved_attributes(model_path).get("_expects_normalized_obs"):
+        raise FileNotFoundError(
+            f"{model_path} was trained with VecNormalize, but its statistics are missing. Put vecnormalize.pkl beside it."
+        )
+    return None
+
+
 def playback_env(model_path: Path, env_id: str, seed: int, **env_kwargs: Any) -> VecEnv:
     """The environment as a model saw it: with its run's arguments, wrappers and frozen statistics, if it has a run."""
-    params_folder = model_path.parent / EnvironmentName(env_id)
-    hyperparams, saved_kwargs = saved_settings(params_folder) if (params_folder / "args.yml").is_file() else ({}, {})
+    params_folder = params_folder_of(model_path, EnvironmentName(env_id))
+    hyperparams, saved_kwargs = ({}, {}) if params_folder is None else saved_settings(params_folder)
+    statistics = _statistics(model_path, params_folder, hyperparams)
     env = create_test_env(
         env_id, seed=seed, should_render=False, hyperparams=hyperparams, env_kwargs=saved_kwargs | env_kwargs
     )
-    if statistics := saved_beside(model_path, "vecnormalize"):
+    if statistics is not None:
         env = VecNormalize.load(str(statistics), env)
         env.training = env.norm_reward = False
     return VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env
@@ -41,13 +63,13 @@ def playback_env(model_path: Path, env_id: str, seed: int, **env_kwargs: Any) ->
 
 def load_run(path: Path, seed: int) -> tuple[BaseAlgorithm, VecEnv]:
     """A run's final model, or the one named, loaded to act; and its environment."""
-    folder = path if path.is_dir() else path.parent
-    params_folder = next((file.parent for file in folder.glob("*/args.yml")), None)
+    folders = [path] if path.is_dir() else [place.parent for place in model_places(path)]
+    params_folder = next((file.parent for folder in folders for file in folder.glob("*/args.yml")), None)
     if params_folder is None or not path.exists():
         raise FileNotFoundError(f"{path} is not a Zoo run's folder, such as logs/sac/Pendulum-v1_1, nor a model in one.")
-    model_path = folder / f"{params_folder.name}.zip" if path.is_dir() else path
+    model_path = path / f"{params_folder.name}.zip" if path.is_dir() else path
     if not model_path.is_file():
-        raise FileNotFoundError(f"{folder} has no final model. Finish the run, or name a model in it, such as best_model.zip.")
+        raise FileNotFoundError(f"{path} has no final model. Finish the run, or name a model in it, such as best_model.zip.")
     flags = saved_flags(params_folder)
     algorithm = ALGORITHMS[flags["algo"]].cls if flags["algo"] in ALGORITHMS else ALGOS[flags["algo"]]
     for module in flags.get("gym_packages") or ():

@@ -7,6 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.mujoco.inverted_pendulum_v5 import InvertedPendulumEnv
 from rl_zoo3 import ALGOS
 from stable_baselines3 import DQN, SAC, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnMaxEpisodes
@@ -150,6 +151,38 @@ def test_environment_state(env_id):
     restore_env(second, pickle.loads(pickle.dumps(state)))
     for action in actions[17:]:
         np.testing.assert_equal(second.step(action)[:3], first.step(action)[:3])
+
+
+class KeepsViews(InvertedPendulumEnv):
+    def __init__(self):
+        super().__init__()
+        self.positions, self.parts, self.cart = self.data.qpos, {"pole": self.data.qvel[1:]}, self.data.body("cart")
+        self.history = np.zeros(3)
+        self.newest = self.history[-1:]
+
+    def _get_obs(self):
+        self.history += 1
+        return np.array([self.positions[0], self.parts["pole"][0], self.cart.xpos[0], self.newest[0]])
+
+
+class KeepsAViewOfItsTask(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.speed = env.unwrapped.data.qvel[:1]
+
+    def observation(self, obs):
+        return obs + self.speed
+
+
+def test_views_of_arrays_go_on_moving():
+    first, second = (DummyVecEnv([lambda: KeepsAViewOfItsTask(KeepsViews())]) for _ in range(2))
+    push = np.full((1, 1), 0.1)
+    first.reset()
+    first.step(push)
+    state = pickle.loads(pickle.dumps(capture_env(first)))
+    assert state["missing"] == []
+    restore_env(second, state)
+    np.testing.assert_array_equal(second.step(push)[0], first.step(push)[0])
 
 
 class SavingEnv(ToyEnv):

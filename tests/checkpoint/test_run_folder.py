@@ -69,7 +69,20 @@ def test_a_kill_between_the_last_checkpoint_and_the_model_is_made_good():
     assert differences(finished, final("dqn", 1)) == []
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:-900] + bytes(9) + b[-891:]])
+def flip(content, position):
+    return content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :]
+
+
+DAMAGES = {
+    "cut": lambda content: content[: len(content) // 2],
+    "empty": lambda content: b"",
+    "in the buffer": lambda content: flip(content, content.index(b"PK\x01\x02", content.rindex(b"PK\x03\x04")) - 1),
+    "reads as encrypted": lambda content: flip(content, content.rindex(b"PK\x01\x02") + 8),
+    "reads as compressed": lambda content: flip(content, content.rindex(b"PK\x01\x02") + 10),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(damage):
     model = small_sac().learn(50, ResumableCallback(20, "run"))
     newest = CheckpointStore("run").paths()[-1]

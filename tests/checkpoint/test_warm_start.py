@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -62,6 +63,82 @@ def test_epsilon_is_held_and_the_clip_range_narrowed():
     assert warm_start(PPO, "ppo.zip", "CartPole-v1", clip_range=0.05).learn(1).logger.name_to_value["train/clip_range"] == 0.05
 
 
+def load(algorithm, env, **overrides):
+    return algorithm.load("model", env, **overrides)
+
+
+def warm(algorithm, env, **overrides):
+    return warm_start(algorithm, "model.zip", env, **overrides)
+
+
+@pytest.mark.parametrize(("path", "reset"), [(load, True), (warm, True), (warm, False)])
+@pytest.mark.parametrize("name", ["pnn", "rainbow", "option_critic"])
+def test_epsilon_is_held_on_every_path_unless_a_new_start_is_asked_for(name, path, reset):
+    first = tiny(name, exploration_initial_eps=1.0, exploration_final_eps=0.1, exploration_fraction=0.5).learn(20)
+    first.save("model")
+
+    def rates(**overrides):
+        model, seen = path(type(first), gym.make("CartPole-v1"), **overrides), []
+        model.learn(20, lambda *_: seen.append(model.exploration_rate) or True, reset_num_timesteps=reset)
+        return seen
+
+    assert rates() == pytest.approx([0.1] * 20)
+    assert rates(exploration_initial_eps=0.6)[::5] == pytest.approx([0.6, 0.35, 0.1, 0.1])
+
+
+@pytest.mark.parametrize("algorithm", [SAC, "residual_sac", "mbsac"])
+@pytest.mark.parametrize(
+    ("before", "after", "start", "learns"),
+    [("auto_0.1", 0.05, 0.05, False), (0.2, 0.05, 0.05, False), (0.2, "auto", 0.2, True), ("auto_0.1", "auto_0.7", 0.7, True)],
+)
+def test_a_trained_models_entropy_coefficient_changes(algorithm, before, after, start, learns):
+    given = dict(ent_coef=before, learning_rate=1e-4)
+    first = SAC("MlpPolicy", "Pendulum-v1", **settings(**given)) if algorithm is SAC else tiny(algorithm, **given)
+    first.learn(24).save("model")
+    model = warm(type(first), "Pendulum-v1", ent_coef=after).learn(24)
+    assert model.logger.name_to_value["train/ent_coef"] == pytest.approx(start, rel=0.02)
+    assert ("train/ent_coef_loss" in model.logger.name_to_value) == learns
+    model.save("model")
+    assert differences(model, type(first).load("model")) == []
+
+
+@pytest.mark.parametrize("name", ["pnn", "rainbow", "residual_sac"])
+def test_gamma_reaches_a_buffer_of_n_step_returns_that_is_loaded_later(name):
+    first = tiny(name, n_steps=3).learn(20)
+    first.save("model")
+    first.save_replay_buffer("buffer.pkl")
+    model = load(type(first), first.env, gamma=0.5)
+    model.load_replay_buffer("buffer.pkl")
+    assert set(model.replay_buffer.sample(500).discounts.flatten().tolist()) == {0.5, 0.25, 0.125}
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_action_noise_follows_the_number_of_environments(n_envs):
+    noise = NormalActionNoise(np.zeros(1), np.ones(1))
+    TD3("MlpPolicy", make_vec_env("Pendulum-v1", 2), action_noise=noise, **settings()).learn(4).save("model")
+    assert np.size(warm(TD3, make_vec_env("Pendulum-v1", n_envs)).learn(6).action_noise()) == n_envs
+
+
+def test_a_buffer_in_use_is_not_resized():
+    model = tiny("option_ppo")
+    with pytest.raises(ValueError, match="n_steps cannot change while"):
+        model.learn(10, lambda *_: setattr(model, "n_steps", 20))
+    model = tiny("pnn").learn(4)
+    with pytest.raises(ValueError, match="buffer_size cannot change once"):
+        model.buffer_size = 5
+    assert (model.buffer_size, model.replay_buffer.size()) == (1000, 4)
+
+
+def test_i_gives_stock_ppo_its_linear_rate_and_clip_range_again(monkeypatch):
+    train = ["train", "--algo", "ppo", "--env", "CartPole-v1", "-n", 1024, "--eval-freq", -1, "--verbose", 0]
+    seen = []
+    monkeypatch.setattr(PPO, "train", lambda self: seen.append(self.clip_range(self._current_progress_remaining)))
+    sb3_ext(*train)
+    Path("latest.zip").symlink_to("logs/ppo/CartPole-v1_1/CartPole-v1.zip")
+    sb3_ext(*train, "-i", "latest.zip")
+    assert seen == pytest.approx([0.15, 0.1, 0.05, 0] * 2)
+
+
 def test_what_a_warm_started_stock_model_saves_loads_with_the_stock_class():
     SAC("MlpPolicy", "Pendulum-v1", **settings(buffer_size=500)).learn(30).save("first")
     model = warm_start(SAC, "first.zip", "Pendulum-v1", ent_coef=0.1).learn(30)
@@ -74,13 +151,14 @@ def continue_with(*more, model="Pendulum-v1.zip"):
     sb3_ext("train", "--algo", "sac", "--env", "Pendulum-v1", "-i", RUN / model, "-n", 30, *more)
 
 
-def test_i_keeps_the_first_runs_settings_and_counter():
+def test_i_keeps_the_first_runs_settings_and_counter_and_runs_the_schedule_over_the_new_steps():
     sb3_ext(*flags("sac", "--env-kwargs", "g:3.0", "--save-replay-buffer", learning_rate="lin_0.01_0.002"))
     continue_with("--hyperparams", "gamma:0.5")
     continued, folder = final("sac", 2), RUN.with_name("Pendulum-v1_2") / "Pendulum-v1"
     assert (continued.num_timesteps, continued.batch_size, continued.gamma) == (140, 8, 0.5)
     assert continued._n_updates == final("sac", 1)._n_updates + 15
     assert continued.actor.optimizer.param_groups[0]["lr"] == pytest.approx(0.002)
+    assert (continued._schedule_start, continued._schedule_horizon) == (110, 140)
     assert load_from_pkl(folder / "vecnormalize.pkl").gamma == 0.5
     assert saved_settings(folder)[1] == {"g": 3.0}
 

@@ -1,11 +1,13 @@
 import re
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 
-from tests.algorithms import CONTRACTS, inputs, tiny
+from tests.algorithms import CONTRACTS, OFF_POLICY, inputs, tiny
 from tests.support import ROOT, ToyEnv, logged
 
 
@@ -25,6 +27,18 @@ def test_stop_callbacks(name):
     assert tiny(name).learn(1000, evaluation).num_timesteps == 25
     model = tiny(name, ToyEnv(action=CONTRACTS[name].actions[0]))
     assert model.learn(1000, callbacks.StopTrainingOnMaxEpisodes(3)).num_timesteps == 30
+
+
+def test_the_step_at_which_a_callback_stops_is_kept_and_training_goes_on_from_it(name):
+    env, seen = gym.make(CONTRACTS[name].env, max_episode_steps=7), []
+    model = tiny(name, env)
+    model.learn(100, lambda step, _: seen.append(step["new_obs"].copy()) or len(seen) < 14)
+    assert len(model.ep_info_buffer) == 2
+    np.testing.assert_array_equal(model._last_obs, seen[-1])
+    model.learn(10, reset_num_timesteps=False)
+    if name in OFF_POLICY:
+        assert model.replay_buffer.size() == model.num_timesteps
+        np.testing.assert_array_equal(model.replay_buffer.observations[14], seen[-1])
 
 
 def test_tensorboard_has_the_documented_tags_and_follows_the_schedule(name):

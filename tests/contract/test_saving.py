@@ -96,6 +96,19 @@ def test_overrides_at_load_take_effect_or_are_refused(name):
         cls.load("model", policy_kwargs=dict(net_arch=[5]))
 
 
+def test_a_policy_that_learned_on_normalised_observations_warns_of_raw_ones(name, recwarn):
+    env = CONTRACTS[name].env
+    model = tiny(name, VecNormalize(make_vec_env(env))).learn(10)
+    model.save("model")
+    type(model).load("model").save("model")
+    type(model).load("model", model.env)
+    assert not [warning for warning in recwarn if "raw ones" in str(warning.message)]
+    with pytest.warns(UserWarning, match="gives raw ones"):
+        type(model).load("model", gym.make(env))
+    with pytest.warns(UserWarning, match="gives raw ones"):
+        type(model).load("model").set_env(gym.make(env))
+
+
 def test_foreign_and_newer_models_are_refused(name, monkeypatch):
     model = tiny(name)
     SAC("MlpPolicy", "Pendulum-v1", buffer_size=1).save("stock")

@@ -15,6 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import HMBSAC
 from sb3_ext._registry import ALGORITHMS
+from sb3_ext.checkpoint.store import CheckpointStore
 from sb3_ext.common.schedules import CosineSchedule, ExponentialSchedule, PiecewiseSchedule
 from sb3_ext.demonstrations import record_demonstrations
 from sb3_ext.envs import sparse_pendulum
@@ -23,7 +24,7 @@ from tests.algorithms import CONTRACTS, tiny, tiny_flags
 from tests.support import sb3_ext
 
 FOLDER = Path(__file__).parent.absolute() / "v1"
-# Version 2 changed only what the model-based agents store.
+# Version 2 changed only checkpoints, and what the model-based agents store.
 FOLDER_2 = FOLDER.with_name("v2")
 
 
@@ -71,13 +72,13 @@ def save_named_classes():
             tiny(name, buffer_size=50).learn(40).save_replay_buffer(FOLDER / f"{name}_buffer.pkl")
 
 
-def save_run():
+def save_run(folder=FOLDER):
     with contextlib.suppress(SystemExit):
         flags = tiny_flags("hmbsac", normalize=True, callback=[{"tests.support.SignalAt": {"step": 31}}])
         sb3_ext("train", *flags, "-n", 60, "--eval-freq", -1)
-    shutil.copy(
-        "logs/hmbsac/Pendulum-v1_1/checkpoints/" + max(os.listdir("logs/hmbsac/Pendulum-v1_1/checkpoints"), key=len), FOLDER
-    )
+    shutil.copy(CheckpointStore("logs/hmbsac/Pendulum-v1_1").paths()[-1], folder)
+    shutil.rmtree("logs")
+    Path("signalled_31").unlink()
 
 
 def save_sweep():
@@ -103,8 +104,9 @@ if __name__ == "__main__":
             if not (FOLDER_2 / f"{name}.zip").exists():
                 save_model(name, FOLDER_2)
         save_named_classes()
-        if not list(FOLDER.glob("*.ckpt")):
-            save_run()
+        for folder in (FOLDER, FOLDER_2):
+            if not list(folder.glob("*.ckpt")):
+                save_run(folder)
         if not (FOLDER / "swept").exists():
             save_sweep()
         if not (FOLDER / "demonstrations.npz").exists():

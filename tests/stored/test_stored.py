@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from sb3_ext.demonstrations import load_demonstrations
 from sb3_ext.experiments.results import read_results
 from sb3_ext.hmbsac.policies import HMBSACPolicy
 from tests.algorithms import CONTRACTS, inputs, tiny
-from tests.stored.make import FOLDER, observations
+from tests.stored.make import FOLDER, FOLDER_2, observations
+from tests.stored.names import arguments_of
 from tests.support import differences, sb3_ext, snapshot
 
 
@@ -66,10 +68,21 @@ def test_a_module_that_moved_still_imports(old):
         assert names <= vars(module).keys()
 
 
-def test_a_checkpoint_resumes():
+def test_every_released_name_imports_and_takes_its_released_arguments():
+    for path, released in json.loads((FOLDER / "names.json").read_bytes()).items():
+        found = pkgutil.resolve_name(path)
+        if released is not None:
+            now = arguments_of(found)
+            assert now["positional"][: len(released["positional"])] == released["positional"], path
+            assert set(released["named"]) <= set(now["named"]), path
+            assert set(now["required"]) <= set(released["required"]), path
+
+
+@pytest.mark.parametrize("folder", [FOLDER, FOLDER_2], ids=["v1", "v2"])
+def test_a_checkpoint_resumes(folder):
     Path("run/checkpoints").mkdir(parents=True)
     Path("run/Pendulum-v1").mkdir()
-    [checkpoint] = FOLDER.glob("*.ckpt")
+    [checkpoint] = folder.glob("*.ckpt")
     shutil.copy(checkpoint, "run/checkpoints")
     Path("signalled_31").touch()
     sb3_ext("resume", "run")

@@ -1,0 +1,52 @@
+"""Notices an exception in training, of which SB3 tells no callback."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext.common.normalization import ObservationStatistics
+
+_PHASES = ("collect_rollouts", "train", "evaluate_candidates")
+
+
+class FailureWatch:
+    """Until ``release``, an exception in one of the model's phases calls ``on_failure`` on its way out."""
+
+    def __init__(self, model: BaseAlgorithm, on_failure: Callable[[], None]) -> None:
+        def watched(phase: Callable[..., Any]) -> Callable[..., Any]:
+            def run(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    return phase(*args, **kwargs)
+                except Exception:
+                    on_failure()
+                    raise
+                except BaseException:
+                    self.release()
+                    raise
+
+            return run
+
+        excluded = model._excluded_save_params
+        patches = {name: watched(getattr(model, name)) for name in _PHASES if hasattr(model, name)}
+        patches["_excluded_save_params"] = lambda: [*excluded(), *patches]
+        self._attributes = vars(model)
+        self._shadowed = {name: self._attributes.get(name) for name in patches}
+        self._attributes.update(patches)
+
+    def release(self) -> None:
+        while self._shadowed:
+            name, own = self._shadowed.popitem()
+            self._attributes.pop(name, None)
+            if own is not None:
+                self._attributes[name] = own
+
+
+def is_worth_saving(model: BaseAlgorithm) -> bool:
+    """False if NaN has reached the weights or the statistics, so that the checkpoint before is the better one."""
+    normalizer = model.get_vec_normalize_env()
+    statistics = [deviation for _, deviation, _ in ObservationStatistics(normalizer).scales().values()]
+    if normalizer is not None and normalizer.norm_reward:
+        statistics.append(normalizer.ret_rms.var)
+    return all(np.isfinite(part).all() for part in statistics) and all(w.isfinite().all() for w in model.policy.parameters())
