@@ -8,6 +8,7 @@ An episode's cost depends mostly on how its setpoints jump, so only the same epi
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -15,25 +16,34 @@ import numpy as np
 from sb3_ext import HMBSAC
 from sb3_ext.envs.quad_tank import QuadTankPI
 
-N_EPISODES = 100
-Controller = Callable[[np.ndarray], np.ndarray]
+EPISODES = range(100)
 
 
-def score(make_controller: Callable[[], Controller]) -> tuple[float, int]:
+def score(make_controller: Callable[[], Any], episodes: range = EPISODES, **env_kwargs: Any) -> tuple[float, int]:
     """The mean cost of an episode, and the number of overflows."""
-    env, cost, n_overflows = gym.make("SB3Ext/QuadTank-v0"), 0.0, 0
-    for seed in range(N_EPISODES):
+    env, cost, n_overflows = gym.make("SB3Ext/QuadTank-v0", **env_kwargs), 0.0, 0
+    for seed in episodes:
         obs, controller, overflow, timed_out = env.reset(seed=seed)[0], make_controller(), False, False
+        controller.reset()
         while not (overflow or timed_out):
             obs, reward, overflow, timed_out, _ = env.step(controller(obs))
             cost -= float(reward)
         n_overflows += overflow
-    return cost / N_EPISODES, n_overflows
+    return cost / len(episodes), n_overflows
 
 
-def score_model(path: Path) -> tuple[float, int]:
-    model = HMBSAC.load(path, device="cpu")
-    return score(lambda: lambda obs: model.predict(obs, deterministic=True)[0])
+def score_model(model: Any, **env_kwargs: Any) -> tuple[float, int]:
+    """The same for a model's deterministic policy, with the episodes side by side."""
+    envs = [gym.make("SB3Ext/QuadTank-v0", **env_kwargs) for _ in EPISODES]
+    running, cost, n_overflows = {env: env.reset(seed=seed)[0] for seed, env in zip(EPISODES, envs, strict=True)}, 0.0, 0
+    while running:
+        actions = model.predict(np.array(list(running.values())), deterministic=True)[0]
+        for env, action in zip(list(running), actions, strict=True):
+            running[env], reward, overflow, timed_out, _ = env.step(action)
+            cost, n_overflows = cost - float(reward), n_overflows + overflow
+            if overflow or timed_out:
+                del running[env]
+    return cost / len(EPISODES), n_overflows
 
 
 def main() -> None:
@@ -45,7 +55,7 @@ def main() -> None:
     baseline, n_overflows = score(QuadTankPI)
     print(f"PI: cost {baseline:.1f}, {n_overflows} overflows")
     for path in paths:
-        cost, n_overflows = score_model(path)
+        cost, n_overflows = score_model(HMBSAC.load(path, device="cpu"))
         print(f"{path}: cost {cost:.1f}, {cost / baseline:.2f} times the PI's, {n_overflows} overflows")
 
 

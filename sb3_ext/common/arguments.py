@@ -77,12 +77,16 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> No
             raise ValueError(f"{owner} has no {name!r}. {advice}")
 
 
+def require_count(name: str, value: Any, minimum: int = 1) -> None:
+    """Raise unless ``value`` is an integer of at least ``minimum``."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+
+
 def require_integers(owner: object, minimum: int, *names: str) -> None:
-    """Raise unless each named attribute of ``owner`` is an integer of at least ``minimum``."""
+    """The same for each named attribute of ``owner``."""
     for name in names:
-        value = getattr(owner, name)
-        if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < minimum:
-            raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+        require_count(name, getattr(owner, name), minimum)
 
 
 def require_between(name: str, value: Any, low: float, high: float) -> None:

@@ -16,7 +16,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule
 
-from sb3_ext.common.arguments import constructor_parameters, plain_numbers, refuse_unknown, require_integers
+from sb3_ext.common.arguments import constructor_parameters, plain_numbers, refuse_unknown, require_count
 from sb3_ext.common.normalization import normalizes_observations
 from sb3_ext.common.saved_models import ModelPath, pickled_names, read_saved_attributes, same_setting
 
@@ -151,7 +151,7 @@ class Adjustable(BaseAlgorithm):
         if "seed" in previous:
             self.set_random_seed(self.seed)
         if "stats_window_size" in previous:
-            require_integers(self, 1, "_stats_window_size")
+            require_count("stats_window_size", self._stats_window_size)
             for name in ("ep_info_buffer", "ep_success_buffer"):
                 if getattr(self, name) is not None:
                     setattr(self, name, deque(getattr(self, name), self._stats_window_size))

@@ -209,10 +209,13 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
         """The gradient steps that follow a rollout of ``n_steps``."""
         return self.gradient_steps if self.gradient_steps >= 0 else n_steps
 
+    def _data_needed(self) -> int:
+        """Updates wait until the buffer holds more transitions than this."""
+        return max(self.learning_starts, self.batch_size) if self._refilling else self.learning_starts
+
     def _ready_to_train(self) -> bool:
         assert self.replay_buffer is not None
-        needed = max(self.learning_starts, self.batch_size) if self._refilling else self.learning_starts
-        if not self.replay_buffer.full and n_transitions(self.replay_buffer) <= needed:
+        if not self.replay_buffer.full and n_transitions(self.replay_buffer) <= self._data_needed():
             return False
         self._refilling = False
         return self._n_updates > 0 or self.num_timesteps > self.learning_starts

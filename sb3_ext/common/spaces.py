@@ -1,13 +1,22 @@
 """Spaces, and batches of observations that may be arrays or dicts of arrays."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
 # An array, or a dict of arrays for a Dict space. The first axis is the batch.
 Batch = Any
+
+
+class SpacesOnly(gym.Env):
+    """Stands in for an environment where only its spaces are looked at."""
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
 
 
 def parts(value: Any) -> dict[str, Any]:
@@ -43,3 +52,35 @@ def refuse_shifted(owner: object, *given: spaces.Space) -> None:
     for space in (part for whole in given for part in parts(whole).values()):
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start != 0):
             raise ValueError(f"{type(owner).__name__} only supports discrete spaces that start at 0, got {space}.")
+
+
+def conform(name: str, value: Any, space: spaces.Space, batched: bool = False) -> Batch:
+    """A user's value as finite arrays of the space's shape and type, or a batch of them. Any other is refused by name."""
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping) or value.keys() != space.keys():
+            raise ValueError(f"{name} must be a dict with the keys {', '.join(space.keys())}, got {value!r}")
+        return {key: conform(f"{name}[{key!r}]", value[key], part, batched) for key, part in space.items()}
+    assert space.shape is not None
+    try:
+        array = np.array(value, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold numbers, in an array of shape {space.shape}: {error}") from error
+    leading = array.shape[:1] if batched else ()
+    is_scalar = math.prod(space.shape) == 1 and array.size == math.prod(leading)
+    if (batched and leading in ((), (0,))) or (array.shape != (*leading, *space.shape) and not is_scalar):
+        raise ValueError(f"{name} must have shape {('n', *space.shape) if batched else space.shape}, got {array.shape}")
+    if not (np.abs(array) <= np.finfo(np.float32).max).all():
+        raise ValueError(f"{name} holds NaN or infinity: {array}")
+    if isinstance(space, spaces.Discrete) and not np.isin(array, np.arange(space.n) + space.start).all():
+        raise ValueError(f"{name} must be in {space}, got {value!r}")
+    return array.reshape((*leading, *space.shape)).astype(space.dtype)
+
+
+def require_within(name: str, actions: np.ndarray, space: spaces.Space) -> None:
+    """Raise unless a batch of actions lies in a Box, up to rounding."""
+    if isinstance(space, spaces.Box):
+        slack = 1e-3 * (space.high - space.low)
+        outside = ((actions < space.low - slack) | (actions > space.high + slack)).reshape(len(actions), -1).any(1)
+        if outside.any():
+            where = f" at step {outside.argmax()}, and on {outside.mean():.0%} of all steps" if len(actions) > 1 else ""
+            raise ValueError(f"{name} {actions[outside.argmax()]} lie outside {space}{where}, so they may be in other units.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.common.spaces import Batch, length, parts, take
+from sb3_ext.common.spaces import Batch, length, parts, require_within, take
 from sb3_ext.demonstrations.data import Demonstrations
 from sb3_ext.demonstrations.formats import FOREIGN_ENDS, Fields
 
@@ -16,7 +16,9 @@ MAX_SHARE_OUT_OF_BOUNDS = 0.1
 _FLAG, _NUMBER = spaces.Discrete(2), spaces.Box(-np.inf, np.inf, ())
 
 
-def checked(fields: Fields, observation_space: spaces.Space, action_space: spaces.Space) -> Demonstrations:
+def checked(
+    fields: Fields, observation_space: spaces.Space, action_space: spaces.Space, exact_actions: bool = False
+) -> Demonstrations:
     observations = _observations(fields, observation_space)
     wanted = {"actions": action_space, "rewards": _NUMBER, "terminations": _FLAG, "truncations": _FLAG}
     steps = {name: _conformed(name, fields[name], space) for name, space in wanted.items() if fields.get(name) is not None}
@@ -32,11 +34,20 @@ def checked(fields: Fields, observation_space: spaces.Space, action_space: space
     observations, finals = _split_finals(observations, np.flatnonzero(terminations | truncations) + 1, first)
     actions = steps.get("actions")
     if actions is not None and isinstance(action_space, spaces.Box):
+        if exact_actions or _are_in_other_units(actions, action_space):
+            require_within("actions", actions, action_space)
         actions = actions.clip(action_space.low, action_space.high)
     env_id = str(fields["env_id"]) if fields.get("env_id") else None
     return Demonstrations(
         observations, actions, terminations, truncations & ~terminations, steps.get("rewards"), finals, env_id
     )
+
+
+def _are_in_other_units(actions: np.ndarray, space: spaces.Box) -> bool:
+    """An unclipped policy oversteps its bounds too, but not always on one side, nor mostly by half the range."""
+    below, above, half = space.low - actions, actions - space.high, (space.high - space.low) / 2
+    one_sided = (below > 0).all(0) | (above > 0).all(0)
+    return bool((one_sided | ((np.maximum(below, above) > half).mean(0) > 0.5)).any())
 
 
 def _observations(fields: Fields, space: spaces.Space) -> Batch:

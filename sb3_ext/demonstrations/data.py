@@ -1,6 +1,8 @@
 """Episodes in memory, and the two ways of storing them."""
 
+import os
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from sb3_ext.common.extras import import_extra
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.spaces import Batch, concatenate, map_parts, parts, take
+from sb3_ext.demonstrations.tables import Columns, read_table
 
 DEMONSTRATIONS_FORMAT = 1
 
@@ -34,6 +37,31 @@ class Demonstrations:
     rewards: np.ndarray | None = None
     final_observations: Batch | None = None
     env_id: str | None = None
+
+    @classmethod
+    def from_table(
+        cls,
+        source: Any,
+        observations: Columns | Mapping[str, Columns],
+        actions: Columns | None = None,
+        reward: str | None = None,
+        episode: str | None = None,
+        terminated: str | None = None,
+        truncated: str | None = None,
+    ) -> "Demonstrations":
+        """Read logs with a row for each step: what was seen, what was then done, and the reward that followed.
+
+        :param source: The path of a CSV or Parquet file, or a DataFrame. The other arguments name its columns.
+        :param observations: In the order of the observation. For a Dict space, a dict of such lists.
+        :param episode: A label that changes where a new episode starts. Without it, only the two flags end episodes.
+        :param terminated: True on a step that ended the task, as a safety trip does.
+        :param truncated: True on a step after which the log breaks off for another reason.
+        """
+        try:
+            return cls(**read_table(source, observations, actions, reward, episode, terminated, truncated))
+        except ValueError as error:
+            name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The table"
+            raise ValueError(f"{name}: {str(error).strip().rstrip('.')}.") from error
 
     def __len__(self) -> int:
         return len(self.terminations)

@@ -24,21 +24,23 @@ _SHIPPED = Path(__file__).parent / "shipped"
 MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 
 
-def load_demonstrations(source: DemonstrationsLike, env: gym.Env | VecEnv) -> Demonstrations:
+def load_demonstrations(source: DemonstrationsLike, env: gym.Env | VecEnv, exact_actions: bool = False) -> Demonstrations:
     """Read demonstrations in any supported format, and check that they fit ``env``.
 
     They must be raw: as the environment gives them, before ``VecNormalize``, frame stacking and channel reordering.
+
+    :param exact_actions: Refuse any action outside the action space. Otherwise a few are clipped, as SB3's policies' are.
     """
     raw = ObservationPipeline(env).source if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
     time_limit = raw.get_attr("_max_episode_steps", 0)[0] if raw.has_attr("_max_episode_steps") else None
     try:
-        demonstrations = checked(_read(source, time_limit), raw.observation_space, raw.action_space)
+        demonstrations = checked(_read(source, time_limit), raw.observation_space, raw.action_space, exact_actions)
         theirs, ours = demonstrations.env_id, env_id_of(raw)
         # Another version of the same task will do.
         if theirs and ours and parse_env_id(theirs)[:2] != parse_env_id(ours)[:2]:
             raise ValueError(f"it was recorded on {theirs}, not {ours}. To use it anyway, pass its arrays without env_id")
     except (ValueError, gym.error.Error) as error:
-        raise ValueError(f"{describe(source)}: {error}.") from error
+        raise ValueError(f"{describe(source)}: {str(error).rstrip('.')}.") from error
     return demonstrations
 
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_ext.envs.drawing import draw
 
-__all__ = ["QuadTankEnv", "QuadTankPI"]
+__all__ = ["QuadTankEnv", "QuadTankPI", "pi_logs"]
 
 # The paper's rig, in centimetres, seconds and volts. Tanks 1 and 2 are the lower ones; 3 drains into 1, and 4 into 2.
 TANK_AREAS = np.array([28.0, 32.0, 28.0, 32.0])
@@ -108,3 +108,22 @@ class QuadTankPI:
         volts = wanted.clip(0, MAX_VOLTS)
         self.bias = self.bias + (volts == wanted) * self.integral * TIME_STEP * error
         return volts.astype(np.float32)
+
+
+def pi_logs(n_steps: int = 10_000, seed: int = 0, controller: QuadTankPI | None = None, noise: float = 0.5) -> Any:
+    """A DataFrame such as a plant's historian would give, of a PI controller with noise of this deviation on its volts."""
+    import pandas as pd
+
+    env, controller, rng = gym.make("SB3Ext/QuadTank-v0"), controller or QuadTankPI(), np.random.default_rng(seed)
+    rows: list[tuple[Any, ...]] = []
+    batch, over = 0, True
+    while len(rows) < n_steps:
+        if over:
+            batch, obs = batch + 1, env.reset(seed=int(rng.integers(2**31)))[0]
+            controller.reset()
+        volts = (controller(obs) + rng.normal(0, noise, 2)).clip(0, MAX_VOLTS).astype(np.float32)
+        next_obs, reward, overflow, timed_out, _ = env.step(volts)
+        rows.append((batch, *obs, *volts, reward, overflow))
+        obs, over = next_obs, overflow or timed_out
+    measured = [*(f"level_{tank}" for tank in range(1, 5)), "setpoint_1", "setpoint_2"]
+    return pd.DataFrame(rows, columns=["batch", *measured, "pump_1", "pump_2", "reward", "overflow"])

@@ -45,3 +45,15 @@ def reward_complaint(reward_fn: Callable[..., Any], policy: MBSACPolicy, real: T
         f"reward_fn disagrees with the environment. Over {len(said)} real steps its error is {error:.3g}, where the rewards' "
         f"deviation is {spread:.3g}. The agent follows reward_fn: correct it, or pass reward_fn=None to have it learned."
     )
+
+
+def drift_complaint(subject: str, n_steps: int, forgets: bool) -> str:
+    remedy = (
+        "From now on the model is fitted on the data since then."
+        if forgets
+        else "The older data is still trained on. To go on without it, save the model and load it."
+    )
+    return (
+        f"The task seems to have changed (drift): the model's error for {subject} has jumped. On most of the last {n_steps} "
+        f"steps it was larger than on nine tenths of the held-out data. {remedy}"
+    )

@@ -88,6 +88,8 @@ class HMBSAC(MBSAC):
         *,
         gradient_horizon: int = 5,
         auto_scale: bool = True,
+        warmup_policy: FunctionLike | None = None,
+        pessimism: float | Literal["auto"] = "auto",
         beta: ScheduleLike = 0.3,
         novelty_coef: float | Literal["auto"] = "auto",
     ) -> None:
@@ -122,22 +124,22 @@ class HMBSAC(MBSAC):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         # Real data alone does not train the optimistic mode.
-        is_trained = self.world_model.n_fits > 0 and self._now("real_ratio") < 1
+        is_trained = self.world_model.n_fits > 0 and self._now("real_ratio") < 1 and self._pessimism() == 0
         self.policy.optimistic = bool(is_trained) and rules.is_optimistic_turn(self.num_timesteps // n_envs)
         try:
             return super()._sample_action(learning_starts, action_noise, n_envs)
         finally:
             self.policy.optimistic = False
 
-    def _fit_model(self, real: RealData) -> dict[str, float]:
-        figures = super()._fit_model(real)
+    def _fit_model(self, real: RealData, length: int = 1) -> dict[str, float]:
+        figures = super()._fit_model(real, length)
         if self.gradient_horizon > 0:
             sample = real.sample(N_FAMILIAR)
             self._good_reward, self._reward_deviation = float(sample.reward.quantile(0.99)), float(sample.reward.std())
             deviations = self.world_model.epistemic_deviations(sample)
             familiar = losses.familiar_deviations(deviations)
             self._familiar, self._usual_novelty = familiar.tolist(), float(losses.novelty(deviations, familiar).mean())
-            if self.batch_size > 1 and self.world_model.n_fits > 1:
+            if self.batch_size > 1 and self.world_model.n_fits > 1 and self._pessimism() == 0:
                 self._compare_modes(real)
         return figures
 
@@ -166,7 +168,7 @@ class HMBSAC(MBSAC):
 
     def _optimism(self, batch_size: int) -> Optimism | None:
         n_rows = rules.optimistic_rows(batch_size)
-        if n_rows == 0:
+        if n_rows == 0 or self._pessimism() > 0:
             return None
         beta, familiar, coef = (
             th.tensor(x, dtype=th.float32, device=self.device)
@@ -179,9 +181,13 @@ class HMBSAC(MBSAC):
         figures = super()._imagine(real)
         assert self._imagined is not None
         self.logger.record("imagined/beta", self._now("beta"))
+        if self._pessimism() > 0:
+            return figures
         if "novelty" in figures:
             gained = figures["novelty"] - self._usual_novelty
-            self._auto_novelty_coef = rules.next_novelty_coef(self._auto_novelty_coef, gained, self._novelty_ceiling())
+            ceiling = self._novelty_ceiling()
+            floor = rules.novelty_floor(self._task_size(), ceiling)
+            self._auto_novelty_coef = rules.next_novelty_coef(self._auto_novelty_coef, gained, ceiling, floor)
             self.logger.record("imagined/novelty_coef", self._novelty_coef())
         else:
             self.logger.record("imagined/abs_eta", float(self._imagined.action[:, self.policy.action_dim :].abs().mean()))

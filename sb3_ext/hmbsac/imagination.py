@@ -33,7 +33,7 @@ class Imagination:
     aleatoric_noise: bool = False
 
     @cached_property
-    def _obs_bounds(self) -> tuple[Tensor, Tensor]:
+    def obs_bounds(self) -> tuple[Tensor, Tensor]:
         return self.policy.layout.bounds(self.policy.device)
 
     def step(self, obs: Tensor, action: Tensor) -> tuple[Transitions, Tensor]:
@@ -48,7 +48,7 @@ class Imagination:
             reach = self.beta * prediction.epistemic_std
             # The best η for the reward is known: +1.
             next_obs, reward = next_obs + reach[:, :-1] * eta, reward + reach[:, -1]
-        next_obs = next_obs.clamp(*self._obs_bounds)
+        next_obs = next_obs.clamp(*self.obs_bounds)
 
         if self.termination_fn is not None:
             terminated = ask(self.termination_fn, "termination_fn", self.policy, obs, real_action, next_obs)

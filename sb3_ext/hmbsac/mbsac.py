@@ -1,12 +1,10 @@
 """MBSAC: SAC trained inside a learned model (Janner et al. 2019), by value gradients through it (Amos et al. 2021)."""
 
 import math
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise
@@ -14,34 +12,43 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from sb3_ext.common.arguments import FunctionLike, initial_ent_coef, resolve_function
+from sb3_ext.common.arguments import FunctionLike, initial_ent_coef, require_count
+from sb3_ext.common.feedback import ControllerBank, make_controller
+from sb3_ext.common.replay import n_transitions
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
+from sb3_ext.common.threads import training_threads
+from sb3_ext.demonstrations.loading import DemonstrationsLike
 from sb3_ext.hmbsac import rules
-from sb3_ext.hmbsac.complaints import model_complaint, reward_complaint, termination_complaint
-from sb3_ext.hmbsac.imagination import Imagination
+from sb3_ext.hmbsac.cloning import clone_actor
+from sb3_ext.hmbsac.model.losses import trusted_deviations
 from sb3_ext.hmbsac.model.world_model import WorldModel
+from sb3_ext.hmbsac.modelling import Modelling
 from sb3_ext.hmbsac.policies import MBSACPolicy
-from sb3_ext.hmbsac.simulator import Optimism, Simulator
-from sb3_ext.hmbsac.start_states import given_states, missing_data, visited_states
+from sb3_ext.hmbsac.simulator import Distrust, Optimism, Simulator
+from sb3_ext.hmbsac.start_states import given_states, visited_states
 from sb3_ext.hmbsac.updates import Agent
 from sb3_ext.hmbsac.validation import check_model, check_settings
 from sb3_ext.offpolicy.adam import adam_state
-from sb3_ext.offpolicy.base import ExtOffPolicy
 from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, NOTICE, UpdateRunner, eagerly
-from sb3_ext.offpolicy.observations import Normalizer, ObservationLayout
+from sb3_ext.offpolicy.observations import ObservationLayout
+from sb3_ext.offpolicy.own_loop import OwnLoop
 from sb3_ext.offpolicy.transitions import RealData, Transitions
 from sb3_ext.offpolicy.update import Learner, Structure
+from sb3_ext.robotics.preloading import preload_demonstrations
 
-# A fit draws from at most this many real transitions, so that its cost stops growing with the buffer.
-MAX_FIT_DATA = 100_000
 # Steps between updates of the policy's scales.
 SCALE_FREQ = 20
+# Offline updates between rounds of rollouts, and between lines of the log.
+OFFLINE_ROUND, OFFLINE_LOG_FREQ = 100, 500
+# The real transitions that set how far the model is trusted.
+N_TRUSTED = 2048
 
 SelfMBSAC = TypeVar("SelfMBSAC", bound="MBSAC")
 
 
-class MBSAC(ExtOffPolicy):
+class MBSAC(Modelling, OwnLoop):
     """Model-based SAC. Arguments not listed here are SAC's. Intervals count environment steps, over all environments.
 
     Where an argument is None by default, a rule in ``sb3_ext.hmbsac.rules`` sets it from the task's size and the data so far.
@@ -75,6 +82,10 @@ class MBSAC(ExtOffPolicy):
     :param torch_compile: Compile the update. "auto" does where that works and the run is long enough to repay it.
     :param gradient_horizon: Steps that the actor's gradient runs through the model. At 0, SAC trains on stored rollouts.
     :param auto_scale: Scale observations and rewards by their own statistics, so that their units do not matter.
+    :param warmup_policy: A controller ``f(obs) -> action`` for one environment, or its dotted path, in place of the random
+        warm-up. Its ``reset``, if it has one, is called as each episode starts. The policy then starts as its clone.
+    :param pessimism: What an imagined step costs where the model is unsure, in deviations of the reward. "auto" is 0 unless
+        the model has learned from logs or has a ``warmup_policy``. Above 0, HMBSAC does not explore by optimism.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MBSACPolicy, "MultiInputPolicy": MBSACPolicy}
@@ -131,6 +142,8 @@ class MBSAC(ExtOffPolicy):
         *,
         gradient_horizon: int = 5,
         auto_scale: bool = True,
+        warmup_policy: FunctionLike | None = None,
+        pessimism: float | Literal["auto"] = "auto",
     ) -> None:
         super().__init__(
             policy,
@@ -180,9 +193,14 @@ class MBSAC(ExtOffPolicy):
         self.torch_compile = torch_compile
         self.gradient_horizon = gradient_horizon
         self.auto_scale = auto_scale
+        self.warmup_policy = warmup_policy
+        self.pessimism = pessimism
+        self._starts_from_data = False
+        # The members' disagreement up to which a step costs nothing, for each output.
+        self._trusted = np.ones(1, np.float32)
+        self._controllers: ControllerBank | None = None
         self._train_freq_by_rule = train_freq is None
         self._steps_since_scaling = 0
-        self._steps_since_fit = 0
         self._steps_since_rollouts = 0
         self._phase_seconds = dict.fromkeys(("model_fit", "rollouts", "updates"), 0.0)
         if _init_setup_model:
@@ -206,6 +224,10 @@ class MBSAC(ExtOffPolicy):
         super()._apply_overrides(previous)
         if previous.get("torch_compile", self.torch_compile) != self.torch_compile:
             self._runner = None
+        if "pessimism" in previous:
+            self._imagined = None
+        if "warmup_policy" in previous:
+            self._controllers = None
 
     def _override_ent_coef(self, previous: str | float) -> None:
         if self.ent_coef not in (previous, "auto") or (self.ent_coef == "auto" and previous == 0):
@@ -241,10 +263,8 @@ class MBSAC(ExtOffPolicy):
         self.termination_optimizer = th.optim.Adam(self.world_model.termination.parameters(), 3e-3, fused=True)
         self._imagined: Transitions | None = None
         self._runner: UpdateRunner | None = None
-        self._complained_of: set[str] = set()
-
-    def _task_size(self) -> int:
-        return spaces.flatdim(self.observation_space) + spaces.flatdim(self.action_space)
+        self._complained_of = set()
+        self._n_buffered, self._is_continued = 0, self._n_updates > 0
 
     def _setup_lr_schedule(self) -> None:
         rate = rules.learning_rate(self._task_size(), 0) if self.learning_rate is None else self.learning_rate
@@ -256,50 +276,134 @@ class MBSAC(ExtOffPolicy):
         for log_ent_coef in self.policy.log_ent_coefs:
             log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
 
-    def _store_transition(self, *args: Any, **kwargs: Any) -> None:
-        super()._store_transition(*args, **kwargs)
-        self._steps_since_scaling += self.n_envs
-        self._steps_since_fit += self.n_envs
-        self._steps_since_rollouts += self.n_envs
+    def _on_env_reset(self) -> None:
+        self._controllers = None
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if self.warmup_policy is None or self._n_updates > 0:
+            return super()._sample_action(learning_starts, action_noise, n_envs)
+        if self._controllers is None:
+            controller = make_controller(self.warmup_policy, "warmup_policy")
+            self._controllers = ControllerBank(controller, n_envs, self.policy.action_space.shape, "warmup_policy")
+        action = self._controllers(self._last_obs if self._vec_normalize_env is None else self._last_original_obs)
+        space = self.policy.action_space
+        if action_noise is not None:
+            action = (
+                action
+                + action_noise().reshape(action.shape[1:] if n_envs == 1 else action.shape) * (space.high - space.low) / 2
+            )
+        action = action.clip(space.low, space.high).astype(space.dtype)
+        return action, self.policy.scale_action(action)
+
+    def _store_transition(
+        self, replay_buffer: Any, action: Any, new_obs: Any, reward: Any, dones: np.ndarray, infos: Any
+    ) -> None:
+        super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)
+        self._count_new(self.n_envs)
+        if self._controllers is not None:
+            self._controllers.reset(dones)
         if self.auto_scale and self.num_timesteps >= self.learning_starts and self.policy.obs_scaler.count == 0:
             # The policy starts to act now, which may be some steps before its first update.
             self._update_scales(self._real_data())
+
+    def _count_new(self, n: int) -> None:
+        super()._count_new(n)
+        self._steps_since_scaling += n
+        self._steps_since_rollouts += n
 
     def _updates_due(self, n_steps: int) -> int:
         if self.gradient_steps is None:
             return n_steps * rules.updates_per_step(self._task_size(), self._n_known())
         return super()._updates_due(n_steps)
 
-    def _n_known(self) -> int:
-        """The real transitions that the agent has learned from, whether or not the buffer still holds them."""
-        return max(int(self.world_model.input_scaler.count) + self._steps_since_fit, len(self._real_data()))
-
-    def _real_data(self) -> RealData:
-        assert self.replay_buffer is not None
-        return RealData(self.replay_buffer, self.policy.layout, self.device)
-
-    def _normalizer(self) -> Normalizer:
-        return Normalizer(self._vec_normalize_env, self.policy.layout, self.device)
-
-    def _function(self, name: str) -> Callable[..., Any] | None:
-        return None if getattr(self, name) is None else resolve_function(getattr(self, name), name)
+    def _data_needed(self) -> int:
+        # A fitted model has remembered states to train on, and may have to follow a changed task soon.
+        is_fitted = self._n_updates > 0 and self.world_model.n_fits > 0 and self._now("real_ratio") < 1
+        return (
+            min(super()._data_needed(), rules.steps_between_fits(self._task_size(), 0))
+            if is_fitted
+            else super()._data_needed()
+        )
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
-        real = self._real_data()
+        self._count_added()
+        if self._controllers is not None and self._n_updates == 0 and self.gradient_horizon > 0:
+            self._take_over(self._real_data())
+        self._controllers, real = None, self._real_data()
         if self.auto_scale:
             self._update_scales(real)
-        n_real = min(max(round(self._now("real_ratio") * batch_size), 0), batch_size)
+        n_real = self._n_real(batch_size)
         if real.buffer.size() < 2:
             # Too little to split into training and holdout data.
             n_real = batch_size
         if n_real < batch_size:
-            interval = self.model_train_freq or rules.steps_between_fits(self._task_size(), len(real))
-            due = self._steps_since_fit >= interval or self.world_model.n_fits == 0
-            if due and missing_data(real, self.world_model) == 0:
-                self._fit_model(real)
+            if self._fit_is_due(real):
+                self._watch_for_drift()
+                self._fit_model(real := self._real_data())
             if self._steps_since_rollouts >= self.rollout_freq or self._imagined is None:
                 self._imagine(real)
         self._update_agent(real, n_real, gradient_steps, batch_size)
+
+    def _n_real(self, batch_size: int) -> int:
+        return min(max(round(self._now("real_ratio") * batch_size), 0), batch_size)
+
+    def _take_over(self, real: RealData) -> None:
+        """Follow the controller that gathered the data: clone it, and let the critics catch up before the actor moves."""
+        self._starts_from_data = True
+        if self.auto_scale:
+            self._update_scales(real)
+        clone_actor(self.policy, real, self.policy.view(self._normalizer()), rules.cloning_steps(len(real)))
+        if self._n_real(self.batch_size) < self.batch_size and real.buffer.size() >= 2:
+            self._fit_model(real, rules.offline_fits(len(real)))
+            self._imagine(real)
+            self._update_agent(real, self._n_real(self.batch_size), min(len(real), 300), self.batch_size, with_actor=False)
+
+    def learn_offline(
+        self: SelfMBSAC,
+        data: DemonstrationsLike,
+        gradient_steps: int = 10_000,
+        tb_log_name: str | None = None,
+        progress_bar: bool = False,
+    ) -> SelfMBSAC:
+        """Learn from logs alone: fit the world model, and train a policy that distrusts it. ``learn`` goes on from there.
+
+        :param data: Anything that ``load_demonstrations`` takes, with actions and rewards. It is added to the replay buffer.
+        :param gradient_steps: Updates of the policy. At 0, the policy is a clone of the logged behaviour.
+        """
+        require_count("gradient_steps", gradient_steps, 0)
+        if self.gradient_horizon == 0 or self._n_real(self.batch_size) == self.batch_size:
+            raise ValueError(
+                "learn_offline trains inside the model: it needs gradient_horizon above 0 and real_ratio below 1."
+            )
+        self._prepare_buffer()
+        preload_demonstrations(self, data, exact_actions=True, min_steps=2 * self.n_envs)
+        self._count_added()
+        if not self._custom_logger:
+            self._logger = self._new_logger(tb_log_name or f"{type(self).__name__}_offline")
+        self._loop_is_ready, self._refilling = False, False
+        self._starts_from_data = self._is_continued = True
+        if self._runner is None or not self._runner.compiled:
+            self._choose_runner(gradient_steps)
+        with training_threads(self.policy), tqdm(total=gradient_steps, disable=not progress_bar) as bar:
+            real = self._real_data()
+            if self._n_updates == 0:
+                self._take_over(real)
+            else:
+                if self.auto_scale:
+                    self._update_scales(real)
+                self._watch_for_drift()
+                self._fit_model(real := self._real_data(), rules.offline_fits(len(real)))
+            self.logger.dump(self._n_updates)
+            for done in range(0, gradient_steps, OFFLINE_ROUND):
+                n_steps = min(OFFLINE_ROUND, gradient_steps - done)
+                self._imagine(real)
+                self._update_agent(real, self._n_real(self.batch_size), n_steps, self.batch_size)
+                bar.update(n_steps)
+                if (done + n_steps) % OFFLINE_LOG_FREQ == 0 or done + n_steps == gradient_steps:
+                    self.logger.dump(self._n_updates)
+        return self
 
     def _update_scales(self, real: RealData) -> None:
         first = self.policy.obs_scaler.count == 0
@@ -307,72 +411,32 @@ class MBSAC(ExtOffPolicy):
             self.policy.observe(real.latest(len(real) if first else self._steps_since_scaling), self._normalizer())
             self._steps_since_scaling = 0
 
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._phase_seconds[phase] += time.perf_counter() - start
-        self.logger.record(f"time/{phase}", self._phase_seconds[phase])
-
-    def _fit_model(self, real: RealData) -> dict[str, float]:
-        world, value_gradients = self.world_model, self.gradient_horizon > 0
+    def _fit_model(self, real: RealData, length: int = 1) -> dict[str, float]:
+        """:param length: In ordinary fits."""
         with self._timed("model_fit"):
-            rate = world.dynamics.default_learning_rate * (2 if self.model_patience is None else 1)
-            self.model_optimizer.param_groups[0]["lr"] = (
-                rate if self.model_learning_rate is None else self._now("model_learning_rate")
-            )
-            train, holdout = real.split(self.holdout_ratio, MAX_FIT_DATA)
-            everything = Transitions(*map(th.cat, zip(train, holdout, strict=True)))
-            n_new = self._steps_since_fit if world.n_fits > 0 else len(real)
-            world.fit_terminal_bonus(everything)
-            world.observe(real.latest(n_new))
-            figures = world.fit(
-                self.model_optimizer,
-                train,
-                holdout,
-                max_steps=self.model_gradient_steps,
-                batch_size=self.model_batch_size,
-                patience=self.model_patience,
-                # A reward_fn that has no gradient borrows that of the learned reward.
-                learn_reward=self.reward_fn is None or value_gradients,
-                calibrate=self.calibrate,
-                recent=real.latest(2 * n_new, self.holdout_ratio),
-                run=self._update_runner() if value_gradients else eagerly,
-            )
-            if self.termination_fn is None:
-                world.fit_termination(self.termination_optimizer, everything, self.model_gradient_steps, self.model_batch_size)
-            self._complain("model", model_complaint(figures["error_vs_no_change"], len(holdout.obs)))
-            for name, complaint in (("reward_fn", reward_complaint), ("termination_fn", termination_complaint)):
-                if (function := self._function(name)) is not None:
-                    self._complain(name, complaint(function, self.policy, everything))
+            run = self._update_runner() if self.gradient_horizon > 0 else eagerly
+            figures = self._fit_world(real, length * self.model_gradient_steps, run)
         for name, value in figures.items():
             self.logger.record(f"model/{name}", value)
-        self._steps_since_fit = 0
         self._imagined = None
         return figures
 
-    def _complain(self, subject: str, complaint: str | None) -> None:
-        if complaint is not None and subject not in self._complained_of:
-            self._complained_of.add(subject)
-            warnings.warn(complaint, stacklevel=2)
-
-    def _imagination(self) -> Imagination:
-        dynamics = self.world_model.dynamics
-        return Imagination(
-            self.policy,
-            self.world_model,
-            self._normalizer(),
-            reward_fn=self._function("reward_fn"),
-            termination_fn=self._function("termination_fn"),
-            random_member=dynamics.n_elites is not None if self.sampling is None else self.sampling == "ts1",
-            aleatoric_noise=dynamics.has_noise if self.aleatoric_noise is None else self.aleatoric_noise,
-        )
+    def _pessimism(self) -> float:
+        return rules.PESSIMISM * self._starts_from_data if self.pessimism == "auto" else float(self.pessimism)
 
     def _optimism(self, batch_size: int) -> Optimism | None:
         return None
 
+    def _distrust(self) -> Distrust | None:
+        if self._pessimism() == 0:
+            return None
+        world = self.world_model
+        cost = self._pessimism() * self.policy.view(self._normalizer()).reward_std
+        return Distrust(world.dynamics.predictors()[0], *self._tensors([self._trusted]), cost)
+
     def _simulator(self, batch_size: int) -> Simulator:
-        return Simulator(self._imagination(), self._structure(), batch_size, self._optimism(batch_size), self._update_runner())
+        parts = self._imagination(), self._structure(), batch_size
+        return Simulator(*parts, self._optimism(batch_size), self._update_runner(), self._distrust())
 
     def _n_given_starts(self) -> int:
         return 0 if self.start_state_fn is None else round(self.start_state_ratio * self.n_rollouts)
@@ -387,6 +451,9 @@ class MBSAC(ExtOffPolicy):
     def _imagine(self, real: RealData) -> dict[str, float]:
         length = max(round(self._now("rollout_length")), 1)
         with self._timed("rollouts"):
+            if self._pessimism() > 0 and self._imagined is None:
+                deviations = self.world_model.epistemic_deviations(real.sample(N_TRUSTED))
+                self._trusted = trusted_deviations(deviations).cpu().numpy()
             starts = self._start_states(real)
             if self.gradient_horizon > 0:
                 n_visited = self.n_rollouts - self._n_given_starts()
@@ -409,13 +476,17 @@ class MBSAC(ExtOffPolicy):
             steps_per_round = max(self.num_timesteps - self._num_timesteps_at_start, 1)
         return n_steps * self._updates_due(steps_per_round) / steps_per_round
 
+    def _choose_runner(self, n_updates: float) -> None:
+        # Each step of a differentiable rollout saves about as much as a whole SAC update.
+        least = MIN_UPDATES_TO_COMPILE / max(self.gradient_horizon, 1)
+        compiled = n_updates >= least if self.torch_compile == "auto" else bool(self.torch_compile)
+        self._runner = UpdateRunner(compiled, self.torch_compile != "auto", self.device)
+        self.logger.info(f"torch_compile={self.torch_compile!r}: {NOTICE if compiled else 'running eagerly'}")
+
     def _update_runner(self) -> UpdateRunner:
         if self._runner is None:
-            # Each step of a differentiable rollout saves about as much as a whole SAC update.
-            least = MIN_UPDATES_TO_COMPILE / max(self.gradient_horizon, 1)
-            compiled = self._updates_ahead() >= least if self.torch_compile == "auto" else bool(self.torch_compile)
-            self._runner = UpdateRunner(compiled, self.torch_compile != "auto", self.device)
-            self.logger.info(f"torch_compile={self.torch_compile!r}: {NOTICE if compiled else 'running eagerly'}")
+            self._choose_runner(self._updates_ahead())
+        assert self._runner is not None
         return self._runner
 
     def _structure(self) -> Structure:
@@ -447,25 +518,23 @@ class MBSAC(ExtOffPolicy):
         self.logger.record("train/learning_rate", rate)
         return rate
 
-    def _update_agent(self, real: RealData, n_real: int, gradient_steps: int, batch_size: int) -> None:
+    def _update_agent(
+        self, real: RealData, n_real: int, gradient_steps: int, batch_size: int, with_actor: bool = True
+    ) -> None:
         with self._timed("updates"):
             rate = th.tensor(self._learning_rate(), device=self.device)
             agent = Agent(
                 self.policy, *self._learner(), self._update_runner(), self._normalizer(), self.gamma, rate, self._n_updates
             )
-            with_actor = [(self._n_updates + i + 1) % self.policy_delay == 0 for i in range(gradient_steps)]
+            flags = [with_actor and (self._n_updates + i + 1) % self.policy_delay == 0 for i in range(gradient_steps)]
             if self.gradient_horizon > 0 and n_real < batch_size:
                 assert self._imagined is not None
                 lengths = self.gradient_horizon, max(self.gradient_horizon, self.rollout_n_steps)
-                losses = agent.follow_gradients(
-                    self._simulator(batch_size), real, n_real, self._imagined.obs, *lengths, with_actor
-                )
+                losses = agent.follow_gradients(self._simulator(batch_size), real, n_real, self._imagined.obs, *lengths, flags)
             else:
-                losses = agent.replay(real, n_real, self._imagined, batch_size, with_actor)
+                losses = agent.replay(real, n_real, self._imagined, batch_size, flags)
             self._n_updates += gradient_steps
-            self._log_updates(
-                th.stack(losses).sum(0).tolist(), gradient_steps, sum(with_actor), agent.structure.learn_ent_coef
-            )
+            self._log_updates(th.stack(losses).sum(0).tolist(), gradient_steps, sum(flags), agent.structure.learn_ent_coef)
 
     def _log_updates(self, loss_sums: list[float], n_critic_steps: int, n_actor_steps: int, learn_ent_coef: bool) -> None:
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -498,24 +567,21 @@ class MBSAC(ExtOffPolicy):
         return {
             "imagined": None if self._imagined is None else {k: v.cpu() for k, v in self._imagined._asdict().items()},
             "compiled": None if self._runner is None else self._runner.compiled,
+            "is_continued": self._is_continued,
         }
 
     def set_checkpoint_state(self, state: dict[str, Any]) -> None:
+        assert self.replay_buffer is not None
+        self._n_buffered, self._is_continued = n_transitions(self.replay_buffer), state.get("is_continued", False)
         if state["imagined"] is not None:
             self._imagined = Transitions(**{name: field.to(self.device) for name, field in state["imagined"].items()})
         if state["compiled"] is not None:
             self._runner = UpdateRunner(state["compiled"], self.torch_compile != "auto", self.device)
 
     def _excluded_save_params(self) -> list[str]:
-        return [
-            *super()._excluded_save_params(),
-            "actor",
-            "critic",
-            "_imagined",
-            "_runner",
-            "_complained_of",
-            "_schedule_by_rule",
-        ]
+        # A controller that has done its part may hold what cannot be saved, such as a connection.
+        spent = ["warmup_policy"] if self._n_updates > 0 and not isinstance(self.warmup_policy, str | Mapping) else []
+        return [*super()._excluded_save_params(), "actor", "critic", "_imagined", "_runner", "_schedule_by_rule", *spent]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         optimizers = [f"{name}_optimizer" for name in ("actor", "critic", "ent_coef", "model", "termination")]

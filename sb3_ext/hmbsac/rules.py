@@ -14,6 +14,9 @@ PLENTY = 3000
 TURN = 127
 # With a higher target, the optimistic mode runs to extremes, such as top speed, and passes by what lies between known states.
 FIRST_NOVELTY_COEF, MAX_NOVELTY_COEF, TARGET_NOVELTY = 3.0, 10.0, 0.15
+MIN_NOVELTY_COEF, SEARCH_NOVELTY_COEF = 0.01, 2.0
+# What a step costs, in deviations of the reward, where the members disagree e times as much as on the data.
+PESSIMISM = 1.0
 
 
 def _clip(value: float, low: int, high: int) -> int:
@@ -73,10 +76,18 @@ def novelty_ceiling(headroom: float) -> float:
     return MAX_NOVELTY_COEF / (1 + (6 * max(headroom, 0)) ** 2)
 
 
-def next_novelty_coef(coef: float, novelty: float, ceiling: float) -> float:
+def novelty_floor(task_size: int, ceiling: float) -> float:
+    """The least that novelty pays. A small task can be searched whole, so the search goes on until the reward shows a way up.
+
+    An idle policy's rollouts drift into some novelty too, and would pass for a search that needs no more pay.
+    """
+    return max(min(ceiling, SEARCH_NOVELTY_COEF), MIN_NOVELTY_COEF) if task_size <= SMALL_TASK else MIN_NOVELTY_COEF
+
+
+def next_novelty_coef(coef: float, novelty: float, ceiling: float, floor: float = MIN_NOVELTY_COEF) -> float:
     """It rises while the optimistic mode's rollouts meet less novelty than the target, and falls while they meet more."""
     shortfall = 1 - novelty / TARGET_NOVELTY
-    return max(min(coef * math.exp(0.3 * min(max(shortfall, -1), 1)), ceiling), 0.01)
+    return max(min(coef * math.exp(0.3 * min(max(shortfall, -1), 1)), ceiling), floor)
 
 
 def trial_length(gamma: float) -> int:
@@ -108,3 +119,17 @@ def ensemble_kwargs(task_size: int, given: dict[str, Any]) -> dict[str, Any]:
         "layer_norm": True,
         "robust": True,
     } | given
+
+
+def n_rehearsed(n_new: int, missing: float, is_outdated: bool) -> int:
+    """The remembered steps in a fit that lacks the share ``missing`` of its data. Few, if the task has changed since."""
+    return max(round(missing * (n_new / 8 if is_outdated else max(n_new, 500) / 3)), 1)
+
+
+def offline_fits(n_transitions: int) -> int:
+    """A fit on logs is as long as this many ordinary ones, since no others follow."""
+    return _clip(n_transitions / 400, 1, 50)
+
+
+def cloning_steps(n_transitions: int) -> int:
+    return _clip(n_transitions, 1, 1000)

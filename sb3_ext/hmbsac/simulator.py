@@ -37,6 +37,14 @@ class Optimism(NamedTuple):
     bonus: Tensor
 
 
+class Distrust(NamedTuple):
+    """A cost for leaving the data, as in MOPO (Yu et al. 2020). The fields are those of ``Optimism``."""
+
+    model: Predictor
+    familiar: Tensor
+    cost: Tensor
+
+
 class World(NamedTuple):
     """All that an imagined step depends on, but for the actor and the member of the ensemble.
 
@@ -53,6 +61,7 @@ class World(NamedTuple):
     aleatoric_noise: bool
     classifier: Classifier | None
     optimism: Optimism | None
+    distrust: Distrust | None = None
 
 
 def imagine_step(
@@ -85,6 +94,10 @@ def imagine_step(
         # The best η for the reward is known: +1.
         outcome = outcome + optimism.beta * units.temperature * epistemic * F.pad(action[:, action_dim:], (0, 1), value=1.0)
         novelty, deviation = losses.novelty(epistemic, optimism.familiar), units.temperature * epistemic[:, :-1].mean(1)
+    elif world.distrust is not None:
+        # With its gradient, which holds the actor near the actions in the data.
+        epistemic = world.distrust.model(inputs).epistemic_std
+        novelty = losses.novelty(epistemic, world.distrust.familiar)
     outcome = units.target_mean + units.target_std * outcome
     next_obs = (obs + outcome[:, :-1]).clamp(world.low, world.high)
     chance = th.zeros_like(novelty)
@@ -112,7 +125,13 @@ class Simulator:
     """
 
     def __init__(
-        self, parts: Imagination, structure: Structure, batch_size: int, optimism: Optimism | None, run: Callable[..., Any]
+        self,
+        parts: Imagination,
+        structure: Structure,
+        batch_size: int,
+        optimism: Optimism | None,
+        run: Callable[..., Any],
+        distrust: Distrust | None = None,
     ) -> None:
         self.policy, self.reward_fn, self.termination_fn, self.run = parts.policy, parts.reward_fn, parts.termination_fn, run
         policy, model, device = parts.policy, parts.world, parts.policy.device
@@ -126,7 +145,15 @@ class Simulator:
         view = policy.view(parts.normalize)._replace(flags=flags)
         classifier = model.termination.frozen() if parts.termination_fn is None else None
         self.world = World(
-            structure, view, mask, model.units(), *policy.layout.bounds(device), parts.aleatoric_noise, classifier, optimism
+            structure,
+            view,
+            mask,
+            model.units(),
+            *policy.layout.bounds(device),
+            parts.aleatoric_noise,
+            classifier,
+            optimism,
+            distrust,
         )
 
     def roll_out(self, weights: list[Tensor], starts: Tensor, length: int, n_differentiable: int) -> Course:
@@ -159,6 +186,8 @@ class Simulator:
             reward = reward_with_gradient(self.reward_fn, self.policy, steps, reward.flatten()).view_as(reward)
         if world.optimism is not None:
             reward = reward.addcmul(world.optimism.bonus, novelty.detach())
+        elif world.distrust is not None:
+            reward = reward - world.distrust.cost * novelty
         return Course(
             Rollout(th.stack(features), action, log_prob, eta_log_prob, reward, 1 - chance), states, novelty, deviation
         )
@@ -237,4 +266,6 @@ class Simulator:
             rows = (modes == 1) & (origins < n_visited)
             rows = rows if rows.any() else modes == 1
             figures |= {name: float(values[rows].mean()) for name, values in uncertain.items()}
+        elif self.world.distrust is not None:
+            figures["novelty"] = float(novelty.mean())
         return imagined.take(kept), figures

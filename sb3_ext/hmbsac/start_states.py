@@ -9,7 +9,7 @@ from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.offpolicy.observations import ObservationLayout
 from sb3_ext.offpolicy.transitions import RealData
 
-# A loaded model is refitted once the buffer holds as many transitions as it was fitted on, or this many.
+# A loaded model does without its remembered states once it has as many transitions as it was fitted on, or this many.
 MIN_REFIT_DATA = 2000
 # The most transitions that are searched for prizes at a time.
 MAX_SEARCHED = 10_000
@@ -21,10 +21,10 @@ def missing_data(real: RealData, world_model: WorldModel) -> float:
     Trained on the first few new episodes alone, the model and the agent would forget every other state.
     """
     needed = min(int(world_model.n_fitted_on), MIN_REFIT_DATA)
-    return 0.0 if real.buffer.full or len(real) >= needed else 1 - len(real) / needed
+    return 0.0 if len(real) >= min(needed, real.capacity) else 1 - len(real) / needed
 
 
-def visited_states(real: RealData, world_model: WorldModel, n: int, favour_prizes: bool) -> Tensor:
+def visited_states(real: RealData, world_model: WorldModel, n: int, favour_prizes: bool = False) -> Tensor:
     """From the buffer and, for the share that it lacks, from those saved with the model.
 
     :param favour_prizes: Start more often where a rare large reward was paid.

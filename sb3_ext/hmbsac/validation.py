@@ -49,9 +49,13 @@ def check_settings(model: Any) -> None:
         raise ValueError(f"Give auto_scale to {type(model).__name__} itself, not in model_kwargs.")
     if model.torch_compile not in (True, False, "auto"):
         raise ValueError(f'torch_compile must be True, False or "auto", got {model.torch_compile!r}')
+    if model.pessimism != "auto":
+        require_between("pessimism", model.pessimism, 0, math.inf)
+        if model.pessimism > 0 and model.gradient_horizon == 0:
+            raise ValueError(f"pessimism={model.pessimism} needs a gradient_horizon above 0.")
     # A model loaded only to act doesn't need the modules that hold the user's functions.
     if model.env is not None:
-        for name in ("reward_fn", "termination_fn", "start_state_fn"):
+        for name in ("reward_fn", "termination_fn", "start_state_fn", "warmup_policy"):
             if getattr(model, name) is not None:
                 resolve_function(getattr(model, name), name)
 

@@ -28,6 +28,9 @@ class Transitions(NamedTuple):
     def take(self, rows: Tensor) -> "Transitions":
         return Transitions(*(field.index_select(0, rows) for field in self))
 
+    def join(self, *others: "Transitions") -> "Transitions":
+        return Transitions(*map(th.cat, zip(self, *others, strict=True)))
+
 
 def held_out(rows: np.ndarray, ratio: float) -> np.ndarray:
     """Which of a buffer's rows are holdout: evenly spaced ones, starting with the first, and the same ones for good."""
@@ -35,15 +38,32 @@ def held_out(rows: np.ndarray, ratio: float) -> np.ndarray:
 
 
 class RealData:
-    """A replay buffer read as ``Transitions``. Every method's cost follows what it returns, not the buffer's size."""
+    """A replay buffer read as ``Transitions``. Every method's cost follows what it returns, not the buffer's size.
 
-    def __init__(self, buffer: ReplayBuffer, layout: ObservationLayout, device: th.device) -> None:
+    :param newest: If given, all but this many transitions are passed over.
+    """
+
+    def __init__(self, buffer: ReplayBuffer, layout: ObservationLayout, device: th.device, newest: int | None = None) -> None:
         self.buffer = buffer
         self.layout = layout
         self.device = device
+        self.newest = newest
 
     def __len__(self) -> int:
-        return n_transitions(self.buffer)
+        return n_transitions(self.buffer) if self.newest is None else min(n_transitions(self.buffer), self.newest)
+
+    @property
+    def capacity(self) -> int:
+        return self.buffer.buffer_size * self.buffer.n_envs
+
+    def _places(self, indices: np.ndarray) -> np.ndarray:
+        """Where those in use, counted from 0, lie in the buffer."""
+        stored = n_transitions(self.buffer)
+        return indices if len(self) == stored else (indices + self.buffer.pos * self.buffer.n_envs - len(self)) % stored
+
+    def _last_places(self, n: int) -> np.ndarray:
+        end = self.buffer.pos * self.buffer.n_envs
+        return np.arange(end - min(n, len(self)), end) % n_transitions(self.buffer)
 
     def take(self, indices: np.ndarray) -> Transitions:
         buffer, where = self.buffer, np.divmod(indices, self.buffer.n_envs)
@@ -64,18 +84,24 @@ class RealData:
         )
 
     def sample(self, n: int) -> Transitions:
-        return self.take(np.random.randint(len(self), size=n))
+        return self.take(self._places(np.random.randint(len(self), size=n)))
 
     def latest(self, n: int, holdout_ratio: float = 0.0) -> Transitions:
         """The last ``n`` transitions, less those that are holdout."""
-        end = self.buffer.pos * self.buffer.n_envs
-        indices = np.arange(end - min(n, len(self)), end) % len(self)
+        indices = self._last_places(n)
         return self.take(indices[~held_out(indices // self.buffer.n_envs, holdout_ratio)])
+
+    def consecutive(self, n: int) -> Transitions:
+        """The last ``n`` transitions, one environment's after another's."""
+        indices = self._last_places(n)
+        return self.take(indices[np.argsort(indices % self.buffer.n_envs, kind="stable")])
 
     def split(self, holdout_ratio: float, limit: int) -> tuple[Transitions, Transitions]:
         """Training and holdout data: all there is, or a random ``limit`` transitions of it."""
-        indices = np.arange(len(self)) if len(self) <= limit else np.random.randint(len(self), size=limit)
+        indices = self._places(np.arange(len(self)) if len(self) <= limit else np.random.randint(len(self), size=limit))
         holdout = held_out(indices // self.buffer.n_envs, holdout_ratio)
+        # A short stretch may hold no row that is set aside.
+        holdout[0] |= not holdout.any()
         return self.take(indices[~holdout]), self.take(np.random.permutation(indices[holdout]))
 
 

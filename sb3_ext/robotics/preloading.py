@@ -5,20 +5,25 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.replay import close_episodes
-from sb3_ext.common.spaces import Batch, map_parts, parts, take
+from sb3_ext.common.spaces import Batch, SpacesOnly, map_parts, parts, take
 from sb3_ext.demonstrations import Demonstrations, load_demonstrations
 from sb3_ext.demonstrations.loading import DemonstrationsLike, describe
+
+MAX_ROWS_FOR_STATISTICS = 10_000
 
 
 def _sequence(data: Demonstrations) -> tuple[Batch, np.ndarray, np.ndarray]:
     """The observations with each episode's final one in place, their ages, and each step's row among them."""
     ends, ages = data.ends, data.ages
-    # A stand-in is never learned from: it follows a termination, or its step is left out.
-    finals = take(data.observations, ends - 1) if data.final_observations is None else data.final_observations
+    finals = data.final_observations
+    if finals is None:
+        # A step that timed out is then left out. One that terminated is taken to have gone on as the step before it did.
+        last, before = take(data.observations, ends - 1), take(data.observations, ends - 1 - (ages[ends - 1] > 0))
+        finals = map_parts(lambda now, earlier: 2 * now - earlier if now.dtype.kind == "f" else now, last, before)
     observations = map_parts(lambda steps, last: np.insert(steps, ends, last, 0), data.observations, finals)
     return observations, np.insert(ages, ends, ages[ends - 1] + 1), np.arange(len(data)) + np.cumsum(ages == 0) - 1
 
@@ -32,30 +37,37 @@ def _rewards(data: Demonstrations, following: Batch, env: VecEnv, name: str) -> 
     return env.env_method("compute_reward", *goals, [{}] * len(data), indices=0)[0]
 
 
-def preload_demonstrations(model: BaseAlgorithm, demonstrations: DemonstrationsLike) -> int:
+def preload_demonstrations(
+    model: BaseAlgorithm, demonstrations: DemonstrationsLike, *, exact_actions: bool = False, min_steps: int = 1
+) -> int:
     """Add demonstrations, in any format that GAIL reads, to the model's replay buffer, and return how many steps that was.
 
     With several environments, the steps are shared out among them, and the first few are repeated to fill the last row.
+    The steps count towards the statistics of a ``VecNormalize``, through which the buffer is read.
+
+    :param exact_actions: Refuse any action outside the action space, instead of clipping it.
     """
-    if not isinstance(model, OffPolicyAlgorithm) or model.env is None or model.replay_buffer is None:
-        raise ValueError(f"Preloading needs an off-policy model with an environment, got {type(model).__name__}.")
+    if not isinstance(model, OffPolicyAlgorithm) or model.replay_buffer is None:
+        raise ValueError(f"Preloading needs an off-policy model, got {type(model).__name__}.")
     buffer, name = model.replay_buffer, describe(demonstrations)
-    data = load_demonstrations(demonstrations, model.env)
+    env = model.env or DummyVecEnv([lambda: SpacesOnly(model.observation_space, model.action_space)])
+    data = load_demonstrations(demonstrations, env, exact_actions)
     if data.actions is None or buffer.action_space != model.action_space:
         raise ValueError(f"{name}: it lacks the actions that {type(model).__name__} stores, from {buffer.action_space}.")
     is_kept = ~data.truncations | (data.final_observations is not None)
     kept = np.flatnonzero(is_kept)
     n_rows = -(-len(kept) // buffer.n_envs)
-    if not 0 < n_rows < buffer.buffer_size:
+    if len(kept) < min_steps or n_rows >= buffer.buffer_size:
         raise ValueError(
-            f"{name}: it has {len(kept)} usable steps, which must be from 1 to below buffer_size={model.buffer_size}."
+            f"{name}: it has {len(kept)} usable steps, but needs from {min_steps} to below buffer_size={model.buffer_size}."
         )
 
     observations, ages, rows = _sequence(data)
-    rewards = _rewards(data, take(observations, rows + 1), model.env, name)
+    rewards = _rewards(data, take(observations, rows + 1), env, name)
     actions = model.policy.scale_action(data.actions) if isinstance(model.action_space, spaces.Box) else data.actions
     dones = data.terminations | data.truncations | ~np.append(is_kept[1:] | (data.ages[1:] == 0), True)
-    pipeline = ObservationPipeline(model.env)
+    pipeline = ObservationPipeline(env)
+    pipeline.fit_normalizers(observations, ages, rows[:: -(-len(rows) // MAX_ROWS_FOR_STATISTICS)], len(rows))
     pipeline.layers = [layer for layer in pipeline.layers if not isinstance(layer, VecNormalize)]
     close_episodes(buffer)
     for index, steps in enumerate(np.resize(kept, (buffer.n_envs, n_rows)).T):

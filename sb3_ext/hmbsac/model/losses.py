@@ -57,7 +57,8 @@ def robust_loss(mean: Tensor, log_variance: Tensor | None, target: Tensor) -> Te
 def ensemble_moments(means: Tensor, variances: Tensor) -> Moments:
     """Split a mixture of Gaussians, each (members, batch, outputs), into disagreement and predicted noise."""
     mean = means.mean(0)
-    return Moments(mean, (means - mean).square().mean(0).sqrt(), variances.mean(0).sqrt())
+    # The least variance keeps the gradient finite where the members agree exactly.
+    return Moments(mean, (means - mean).square().mean(0).clamp(min=1e-30).sqrt(), variances.mean(0).sqrt())
 
 
 def coverage(z_scores: Tensor, levels: Tensor) -> Tensor:
@@ -115,13 +116,18 @@ def disagreement(epistemic_std: Tensor) -> Tensor:
     return epistemic_std.square().mean(-1).sqrt()
 
 
-def familiar_deviations(epistemic_std: Tensor) -> Tensor:
+def familiar_deviations(epistemic_std: Tensor, quantile: float = FAMILIAR_QUANTILE) -> Tensor:
     """(outputs,) deviations that only a tenth of the real data's (n, outputs) exceed, in the sense of ``novelty``.
 
     Each output counts in units of its own mean, or the one that is hardest to fit would hide all others.
     """
     usual = epistemic_std.mean(0).clamp(min=1e-6)
-    return usual * disagreement(epistemic_std / usual).quantile(FAMILIAR_QUANTILE).clamp(min=1)
+    return usual * disagreement(epistemic_std / usual).quantile(quantile).clamp(min=1)
+
+
+def trusted_deviations(epistemic_std: Tensor) -> Tensor:
+    """The same for a hundredth, so that the rare transients in the data, where control matters most, cost nothing."""
+    return familiar_deviations(epistemic_std, 0.99)
 
 
 def novelty(epistemic_std: Tensor, familiar: Tensor) -> Tensor:

@@ -128,10 +128,12 @@ class WorldModel(nn.Module):
         calibrate: bool,
         recent: Transitions | None = None,
         run: Callable[..., Any] = eagerly,
+        remember: bool = True,
     ) -> dict[str, float]:
         """Fit the dynamics and the temperature, and return the figures to log. Errors are in scaled units.
 
         :param patience: With None, the fit takes all its steps, and draws more often on ``recent`` and on rare large rewards.
+        :param remember: Replace the remembered states with some of these.
         """
         train_set = self._dataset(train, learn_reward)
         holdout_set = dynamics.Dataset(*(part[:MAX_HOLDOUT] for part in self._dataset(holdout, learn_reward)))
@@ -141,7 +143,7 @@ class WorldModel(nn.Module):
             if recent is not None and len(recent.obs) > 0:
                 rows = th.arange(round(RECENT_SHARE * len(train.obs)), device=recent.obs.device) % len(recent.obs)
                 repeated.append(recent.take(rows))
-            train_set = self._dataset(Transitions(*map(th.cat, zip(*repeated, strict=True))), learn_reward)
+            train_set = self._dataset(Transitions.join(*repeated), learn_reward)
             loss, n_steps = (
                 dynamics.anneal(self.dynamics, optimizer, train_set, holdout_set, max_steps, batch_size, run),
                 max_steps,
@@ -149,8 +151,9 @@ class WorldModel(nn.Module):
         else:
             loss, n_steps = dynamics.fit(self.dynamics, optimizer, train_set, holdout_set, max_steps, batch_size, patience)
         self.n_fits += 1
-        self.n_fitted_on.fill_(len(train.obs) + len(holdout.obs))
-        self.visited.copy_(train.obs[th.linspace(0, len(train.obs) - 1, N_REMEMBERED).long()])
+        if remember:
+            self.n_fitted_on.fill_(len(train.obs) + len(holdout.obs))
+            self.visited.copy_(train.obs[th.linspace(0, len(train.obs) - 1, N_REMEMBERED).long()])
 
         with th.no_grad():
             prediction = self.dynamics.predict(holdout_set.inputs)
@@ -188,6 +191,11 @@ class WorldModel(nn.Module):
     def epistemic_deviations(self, data: Transitions) -> Tensor:
         """(n, outputs), in scaled units."""
         return self.dynamics.predict(self._inputs(data.obs, data.action)).epistemic_std
+
+    @th.no_grad()
+    def errors(self, data: Transitions) -> Tensor:
+        """(n, outputs) real minus predicted values, in the units of ``predict``."""
+        return self._targets(data) - self.predict(data.obs, data.action).mean
 
     def fit_termination(self, optimizer: th.optim.Optimizer, data: Transitions, n_steps: int, batch_size: int) -> None:
         self.termination.fit(optimizer, self._inputs(data.next_obs, data.action), data.terminated, n_steps, batch_size)

@@ -1,0 +1,47 @@
+"""Controllers for one environment, which may have a state, as a PI controller has."""
+
+import copy
+import functools
+import inspect
+from typing import Any
+
+import numpy as np
+
+from sb3_ext.common.arguments import FunctionLike, resolve_function
+from sb3_ext.common.spaces import Batch, length, map_parts, take
+
+
+def make_controller(source: FunctionLike, name: str) -> Any:
+    """A function or an object that is called with one observation. A class, as YAML may name one, is instantiated."""
+    found = resolve_function(source, name)
+    return found() if inspect.isclass(found.func if isinstance(found, functools.partial) else found) else found
+
+
+class ControllerBank:
+    """The controller itself for the first environment, and a copy of it for each other one.
+
+    :param shape: Of one action. Any other answer is an error.
+    :param name: What errors call it.
+    """
+
+    def __init__(self, controller: Any, n_envs: int, shape: tuple[int, ...], name: str) -> None:
+        self.controllers = [controller, *(copy.deepcopy(controller) for _ in range(n_envs - 1))]
+        self.shape, self.name = shape, name
+        self.reset(np.ones(n_envs, bool))
+
+    def reset(self, episode_starts: np.ndarray) -> None:
+        for index in np.flatnonzero(episode_starts):
+            if hasattr(self.controllers[index], "reset"):
+                self.controllers[index].reset()
+
+    def ask(self, index: int, obs: Batch) -> np.ndarray:
+        """The action of one environment's controller, for one observation."""
+        action = np.asarray(self.controllers[index](map_parts(np.array, obs)), np.float32)
+        if action.size != np.prod(self.shape):
+            raise ValueError(f"{self.name} must turn one observation into shape {self.shape}, but gave {action.shape}.")
+        if not np.isfinite(action).all():
+            raise ValueError(f"{self.name} gave a NaN or infinite action.")
+        return action.reshape(self.shape)
+
+    def __call__(self, obs: Batch) -> np.ndarray:
+        return np.stack([self.ask(index, take(obs, index)) for index in range(length(obs))])
