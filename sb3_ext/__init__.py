@@ -8,7 +8,7 @@ from sb3_ext._registry import ALGORITHMS as _ALGORITHMS
 
 if TYPE_CHECKING:
     from sb3_ext.feudal import Feudal
-    from sb3_ext.gail import GAIL
+    from sb3_ext.gail import BC, DAC, GAIL
     from sb3_ext.hmbsac import HMBSAC, MBSAC
     from sb3_ext.metricrl import MetricRL
     from sb3_ext.option_critic import OptionCritic, OptionPPO
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BC",
+    "DAC",
     "GAIL",
     "HMBSAC",
     "MBSAC",

@@ -36,6 +36,8 @@ ALGORITHMS = {
         Algorithm("hmbsac", "HMBSAC", "hmbsac"),
         Algorithm("mbsac", "MBSAC", "hmbsac"),
         Algorithm("gail", "GAIL", "gail"),
+        Algorithm("dac", "DAC", "gail"),
+        Algorithm("bc", "BC", "gail"),
         Algorithm("option_critic", "OptionCritic", "option_critic"),
         Algorithm("option_ppo", "OptionPPO", "option_critic"),
         Algorithm("feudal", "Feudal", "feudal"),

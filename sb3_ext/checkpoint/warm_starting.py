@@ -10,7 +10,9 @@ from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.safeguards import safeguarded
+from sb3_ext.common.saved_models import saved_class
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
 
@@ -27,6 +29,7 @@ def warm_start(
 
     It keeps its entropy coefficient, skips the random warm-up, waits for data before it trains, and holds epsilon at
     its final value. Schedules run over the steps of the next ``learn``, whether or not that resets the step counter.
+    A file that ``BC`` saved gives a new model of ``algorithm`` that acts as the clone does.
 
     :param replay_buffer: Its file; True to take the one saved with the model, if there is one; False for none.
     :param vec_normalize: The same for the ``VecNormalize`` statistics. ``env`` is wrapped if it has to be.
@@ -36,11 +39,23 @@ def warm_start(
     env = maybe_make_env(env, 0)
     if statistics := _chosen(vec_normalize, path, "vecnormalize"):
         env = _with_statistics(algorithm._wrap_env(env), statistics)
+    clone = ALGORITHMS["bc"]
+    if saved_class(path) == clone.class_name and not issubclass(algorithm, clone.cls):
+        # DAC and GAIL take the demonstrations too, and get them from the clone.
+        given = {"demonstrations": overrides.pop("demonstrations")} if "demonstrations" in overrides else {}
+        return clone.cls.load(path, env if statistics else _raw(algorithm, env), **given).start(algorithm, env, **overrides)
     model = safeguarded(algorithm).load(path, env, **overrides)
     model._restarts_schedules = True
     if isinstance(model, OffPolicyAlgorithm) and (buffer := _chosen(replay_buffer, path, "replay_buffer")):
         _load_buffer(model, buffer)
     return model
+
+
+def _raw(algorithm: type[BaseAlgorithm], env: GymEnv) -> VecEnv:
+    """Beneath any normalisation, for a clone that was trained without."""
+    wrapped = algorithm._wrap_env(env)
+    normalizer = unwrap_vec_normalize(wrapped)
+    return wrapped if normalizer is None else normalizer.venv
 
 
 def fixed_at_load(algorithm: type[BaseAlgorithm]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from sb3_ext import __version__
 
-COMMANDS = ("train", "resume", "sweep", "report", "record", "inspect")
+COMMANDS = ("train", "resume", "sweep", "report", "record", "convert", "inspect", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,7 +1,10 @@
 """Record demonstrations from a Zoo run of any algorithm."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
+
+from sb3_ext.cli.convert import check_output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     from sb3_ext.common.extras import import_extra
     from sb3_ext.common.pipeline import ObservationPipeline
     from sb3_ext.demonstrations import record_demonstrations
-    from sb3_ext.demonstrations.loading import MINARI_ID
+    from sb3_ext.demonstrations.loading import MINARI_ID, frame_skip_of, time_limit_of
     from sb3_ext.zoo.saved_runs import load_run
 
     if args.minari:
@@ -29,16 +32,22 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"--minari {args.minari}: an id looks like pendulum/expert-v0")
         if import_extra("minari", "minari").storage.get_dataset_path(args.minari).exists():
             raise FileExistsError(f"the Minari dataset {args.minari} exists. Choose another id, or delete it first.")
-    elif args.out.suffix != ".npz":
-        raise ValueError(f"--out must end in .npz, got {args.out}")
-    elif args.out.exists() and not args.overwrite:
-        raise FileExistsError(f"{args.out} exists. Choose another name, or pass --overwrite.")
+    else:
+        check_output(args.out, args.overwrite)
 
     model, env = load_run(args.run, args.seed)
     episodes = record_demonstrations(model, env, args.episodes, deterministic=not args.stochastic)
     if args.minari:
         raw = ObservationPipeline(env).source
-        episodes.save_minari(args.minari, raw.observation_space, raw.action_space, raw.get_attr("unwrapped")[0].spec)
+        task = raw.get_attr("unwrapped")[0]
+        # Minari rebuilds the task without the run's wrappers, so it is named only if they leave its steps as they are.
+        is_plain = (task.observation_space, task.action_space, 1) == (
+            raw.observation_space,
+            raw.action_space,
+            frame_skip_of(raw),
+        )
+        spec = replace(task.spec, max_episode_steps=time_limit_of(raw)) if task.spec and is_plain else None
+        episodes.save_minari(args.minari, raw.observation_space, raw.action_space, spec)
     else:
         episodes.save(args.out)
     assert episodes.rewards is not None

@@ -6,7 +6,7 @@ from torch import Tensor
 
 def of_index(table: Tensor, index: Tensor) -> Tensor:
     """Each row's own entry of a (batch, choices, ...) table."""
-    return table[th.arange(len(index), device=index.device), index]
+    return table[th.arange(index.shape[0], device=index.device), index]
 
 
 def at_greedy_action(table: Tensor, q_values: Tensor) -> Tensor:

@@ -29,6 +29,11 @@ def read_saved_attributes(path: ModelPath, custom_objects: dict[str, Any] | None
     return json_to_data(_read_data(path), custom_objects)
 
 
+def saved_class(path: ModelPath) -> str | None:
+    """The name of the class of ours that saved it, or None for any other."""
+    return json.loads(_read_data(path)).get("_sb3_ext_class")
+
+
 def pickled_names(path: ModelPath) -> set[str]:
     """Those of the attributes that JSON could not hold."""
     return {

@@ -18,6 +18,9 @@ class SpacesOnly(gym.Env):
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
 
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        return map_parts(lambda part: np.zeros(part.shape, part.dtype), self.observation_space), {}
+
 
 def parts(value: Any) -> dict[str, Any]:
     """The entries of a Dict space or observation. Anything else is one entry, named ""."""

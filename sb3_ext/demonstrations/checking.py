@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_ext.common.spaces import Batch, length, parts, require_within, take
 from sb3_ext.demonstrations.data import Demonstrations
-from sb3_ext.demonstrations.formats import FOREIGN_ENDS, Fields
+from sb3_ext.demonstrations.formats import Fields
 
 # Some environments overstep their own bounds now and then. More than this is other data, or normalised data.
 MAX_SHARE_OUT_OF_BOUNDS = 0.1
@@ -22,8 +22,6 @@ def checked(
     observations = _observations(fields, observation_space)
     wanted = {"actions": action_space, "rewards": _NUMBER, "terminations": _FLAG, "truncations": _FLAG}
     steps = {name: _conformed(name, fields[name], space) for name, space in wanted.items() if fields.get(name) is not None}
-    if not steps.keys() & {"terminations", "truncations"} and (foreign := fields.keys() & set(FOREIGN_ENDS)):
-        raise ValueError(f"it has {min(foreign)}, but the ends of episodes must be given as terminations and truncations")
     first, n_steps = next(((name, len(array)) for name, array in steps.items()), ("observations", length(observations)))
     for name, array in steps.items():
         if len(array) != n_steps:
@@ -51,10 +49,7 @@ def _are_in_other_units(actions: np.ndarray, space: spaces.Box) -> bool:
 
 
 def _observations(fields: Fields, space: spaces.Space) -> Batch:
-    given = fields.get("observations")
-    if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-        given = {key: [step.get(key) for step in given] for key in given[0]}
-    if isinstance(given, Mapping):
+    if isinstance(given := fields.get("observations"), Mapping):
         fields = {f"observations.{key}": part for key, part in given.items()}
     observations = {}
     for key, part_space in parts(space).items():

@@ -1,9 +1,10 @@
 """Episodes in memory, and the two ways of storing them."""
 
 import os
+import shutil
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,30 @@ class Demonstrations:
         lengths = np.diff(self.ends, prepend=0)
         return np.arange(len(self)) - np.repeat(self.ends - lengths, lengths)
 
+    @property
+    def has_outcome(self) -> np.ndarray:
+        """(T,): false where an episode timed out and its final observation is missing."""
+        return ~self.truncations | (self.final_observations is not None)
+
+    def finals(self) -> Batch:
+        """(N, ...): the final observations. If they are missing, each last step is taken to go on as the one before did."""
+        if self.final_observations is not None:
+            return self.final_observations
+        last = self.ends - 1
+        now, before = take(self.observations, last), take(self.observations, last - (self.ages[last] > 0))
+        return map_parts(lambda part, earlier: 2 * part - earlier if part.dtype.kind == "f" else part, now, before)
+
+    @property
+    def next_observations(self) -> Batch:
+        """(T, ...): what was seen after each action."""
+
+        def shifted(steps: np.ndarray, finals: np.ndarray) -> np.ndarray:
+            following = np.roll(steps, -1, 0)
+            following[self.ends - 1] = finals
+            return following
+
+        return map_parts(shifted, self.observations, self.finals())
+
     def fields(self) -> dict[str, Any]:
         """The flat layout, with each final observation after its episode's others."""
         observations = self.observations
@@ -110,4 +135,27 @@ class Demonstrations:
             # It asks for an author, a link and other details that only a published dataset needs.
             warnings.filterwarnings("ignore", ".*is set to None|.*env_spec is None")
             spaces_ = {"observation_space": observation_space, "action_space": action_space}
-            minari.create_dataset_from_buffers(dataset_id, episodes, spec, **spaces_, jpeg_encoding=False)
+            folder = Path(minari.storage.get_dataset_path(dataset_id))
+            existed = folder.exists()
+            try:
+                minari.create_dataset_from_buffers(dataset_id, episodes, _storable(spec), **spaces_, jpeg_encoding=False)
+            except BaseException:
+                if not existed:
+                    shutil.rmtree(folder, ignore_errors=True)
+                raise
+
+
+def _storable(spec: EnvSpec | None) -> EnvSpec | None:
+    """Minari keeps the environment as JSON, which holds the name of a class but not the class."""
+    if spec is None:
+        return None
+    if callable(creator := spec.entry_point):
+        name = getattr(creator, "__qualname__", "<none>")
+        if "<" in name or creator.__module__ == "__main__":
+            return None
+        spec = replace(spec, entry_point=f"{creator.__module__}:{name}")
+    try:
+        spec.to_json()
+    except (TypeError, ValueError):
+        return None
+    return spec

@@ -1,5 +1,6 @@
 """Reads each stored format into the flat layout: a dict of named arrays. Nothing is unpickled."""
 
+import contextlib
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
@@ -12,12 +13,11 @@ from gymnasium import spaces
 from sb3_ext.common.extras import import_extra
 from sb3_ext.common.spaces import parts
 from sb3_ext.demonstrations.data import DEMONSTRATIONS_FORMAT
+from sb3_ext.demonstrations.layouts import CANONICAL
 
 MAX_BYTES = 2 * 1024**3
 Fields = dict[str, Any]
 
-# Other libraries' names for the ends of episodes. Ignoring one would join all the episodes into one.
-FOREIGN_ENDS = ("dones", "done", "terminals", "timeouts", "terminated", "truncated", "episode_starts")
 _FLAT = ("observations", "actions", "rewards", "terminations", "truncations", "env_id", "sb3_ext_format")
 _IMITATION = ("obs", "acts", "rews", "terminal", "indices")
 
@@ -27,6 +27,36 @@ def _refuse_size(n_bytes: int) -> None:
         raise ValueError(f"it holds {n_bytes / 1024**3:.1f} GiB, and the limit is {MAX_BYTES / 1024**3:g}. Use fewer episodes")
 
 
+def _is_known(name: str) -> bool:
+    return name.partition(".")[0] in (*_FLAT, *_IMITATION, *CANONICAL)
+
+
+def read_hdf5(path: Path, time_limit: int | None) -> Fields:
+    """D4RL's layout: a dataset for each array, and a group for the entries of a Dict observation."""
+    h5py = import_extra("h5py", "hdf5")
+    try:
+        with h5py.File(path, "r") as file:
+
+            def own(group: Any) -> dict[str, Any]:
+                """A link or external storage could lead to any other file."""
+                held = {name: group[name] for name in group if isinstance(group.get(name, getlink=True), h5py.HardLink)}
+                return {
+                    name: item
+                    for name, item in held.items()
+                    if not (getattr(item, "external", None) or getattr(item, "is_virtual", False))
+                }
+
+            items = own(file)
+            for name in [name for name, item in items.items() if isinstance(item, h5py.Group) and _is_known(name)]:
+                items |= {f"{name}.{key}": item for key, item in own(items.pop(name)).items()}
+            arrays = {name: item for name, item in items.items() if isinstance(item, h5py.Dataset)}
+            wanted = {name: item for name, item in arrays.items() if _is_known(name) or item.ndim == 1}
+            _refuse_size(sum(item.nbytes for item in wanted.values()))
+            return read_arrays(dict.fromkeys(items) | {name: item[()] for name, item in wanted.items()}, time_limit)
+    except OSError as error:
+        raise ValueError(f"it is empty, cut off or not an HDF5 file ({error})") from error
+
+
 def read_npz(path: Path, time_limit: int | None) -> Fields:
     try:
         with (
@@ -34,9 +64,15 @@ def read_npz(path: Path, time_limit: int | None) -> Fields:
             path.open("rb") as file,
             np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
         ):
-            names = [name for name in archive.files if name.partition(".")[0] in (*_FLAT, *_IMITATION, *FOREIGN_ENDS)]
-            _refuse_size(sum(info.file_size for info in index.infolist() if info.filename.removesuffix(".npy") in names))
+            sizes = {info.filename.removesuffix(".npy"): info.file_size for info in index.infolist()}
+            names = [name for name in archive.files if _is_known(name)]
+            _refuse_size(sum(sizes[name] for name in names))
             fields = dict.fromkeys(archive.files) | {name: _member(archive, name) for name in names}
+            # Any other array with one number for each step may mark episodes.
+            n_steps = max((len(array) for array in fields.values() if np.ndim(array) > 0), default=0)
+            for name in (name for name in archive.files if name not in names and sizes[name] <= 8 * n_steps + 1024):
+                with contextlib.suppress(ValueError):
+                    fields[name] = archive[name]
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"it is empty, cut off or not an .npz file ({error})") from error
     return read_arrays(fields, time_limit)
@@ -80,6 +116,13 @@ def _joined(name: str, episodes: Iterable[Any]) -> np.ndarray:
         raise ValueError(f"{name} differs in shape between episodes ({error})") from error
 
 
+def _stored_type(feature: Any) -> Any:
+    while hasattr(feature, "feature"):
+        feature = feature.feature
+    name = getattr(feature, "dtype", "")
+    return np.dtype(name) if name.startswith(("bool", "int", "uint", "float")) else None
+
+
 def read_hugging_face(folder: Path, time_limit: int | None) -> Fields:
     """imitation's ``datasets`` folder, with a row per episode."""
     datasets = import_extra("datasets", "datasets")
@@ -91,7 +134,12 @@ def read_hugging_face(folder: Path, time_limit: int | None) -> Fields:
         raise ValueError(f"it is empty, cut off or damaged ({error})") from error
     if missing := {"obs", "acts", "terminal"} - set(table.column_names):
         raise ValueError(f"it has no column {min(missing)}, only {', '.join(table.column_names)}")
-    columns = table.select_columns([name for name in _IMITATION if name in table.column_names]).with_format("numpy")[:]
+    # Left to itself, it would turn pictures into 64-bit integers, at eight times their size.
+    columns = {
+        name: table.select_columns([name]).with_format("numpy", dtype=_stored_type(table.features[name]))[:][name]
+        for name in _IMITATION
+        if name in table.column_names
+    }
     lengths = np.array([len(actions) for actions in columns["acts"]])
     names = {"observations": "obs", "actions": "acts", "rewards": "rews"}
     flat = {ours: _joined(theirs, columns[theirs]) for ours, theirs in names.items() if theirs in columns}

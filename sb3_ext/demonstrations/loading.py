@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import parse_env_id
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ext.common.arguments import refuse_unknown
@@ -16,6 +17,7 @@ from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.demonstrations import formats
 from sb3_ext.demonstrations.checking import checked
 from sb3_ext.demonstrations.data import Demonstrations
+from sb3_ext.demonstrations.layouts import flat_layout, from_episodes, from_replay_buffer
 
 # A path, a Minari id or dataset, a dict of arrays, or a ``Demonstrations``.
 DemonstrationsLike = Any
@@ -32,9 +34,10 @@ def load_demonstrations(source: DemonstrationsLike, env: gym.Env | VecEnv, exact
     :param exact_actions: Refuse any action outside the action space. Otherwise a few are clipped, as SB3's policies' are.
     """
     raw = ObservationPipeline(env).source if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
-    time_limit = raw.get_attr("_max_episode_steps", 0)[0] if raw.has_attr("_max_episode_steps") else None
+    time_limit = time_limit_of(raw)
     try:
-        demonstrations = checked(_read(source, time_limit), raw.observation_space, raw.action_space, exact_actions)
+        fields = flat_layout(_read(source, time_limit), raw.observation_space, time_limit)
+        demonstrations = checked(fields, raw.observation_space, raw.action_space, exact_actions)
         theirs, ours = demonstrations.env_id, env_id_of(raw)
         # Another version of the same task will do.
         if theirs and ours and parse_env_id(theirs)[:2] != parse_env_id(ours)[:2]:
@@ -42,6 +45,16 @@ def load_demonstrations(source: DemonstrationsLike, env: gym.Env | VecEnv, exact
     except (ValueError, gym.error.Error) as error:
         raise ValueError(f"{describe(source)}: {str(error).rstrip('.')}.") from error
     return demonstrations
+
+
+def frame_skip_of(env: VecEnv) -> int:
+    """The task's steps in each of the agent's, under the Zoo's ``FrameSkip`` or Atari's."""
+    return env.get_attr("_skip", 0)[0] if env.has_attr("_skip") else 1
+
+
+def time_limit_of(env: VecEnv) -> int | None:
+    """In the agent's steps."""
+    return -(-env.get_attr("_max_episode_steps", 0)[0] // frame_skip_of(env)) if env.has_attr("_max_episode_steps") else None
 
 
 def describe(source: DemonstrationsLike) -> str:
@@ -68,13 +81,24 @@ def _read(source: DemonstrationsLike, time_limit: int | None) -> formats.Fields:
     if isinstance(source, Mapping):
         # One at a time, since an open .npz file would unpickle or refuse ``infos`` when it is touched.
         return formats.read_arrays({name: source[name] for name in source if name != "infos"}, time_limit)
+    if isinstance(source, ReplayBuffer):
+        return from_replay_buffer(source)
+    if isinstance(source, list | tuple) and source and all(isinstance(episode, Mapping) for episode in source):
+        return from_episodes(source)
     if hasattr(source, "iterate_episodes"):
         return formats.read_minari(source)
     if not isinstance(source, str | os.PathLike):
-        raise ValueError(f"give a path, a Minari id or dataset, or a dict of arrays, not a {type(source).__name__}")
-    path = _locate(os.fspath(source))
+        raise ValueError(
+            f"give a path, a Minari id or dataset, a replay buffer or a dict of arrays, not a {type(source).__name__}"
+        )
+    return _read_path(_locate(os.fspath(source)), time_limit)
+
+
+def _read_path(path: Path, time_limit: int | None) -> formats.Fields:
     if path.is_file():
-        return formats.read_npz(path, time_limit)
+        if path.suffix.lower() in (".csv", ".tsv", ".parquet"):
+            raise ValueError("a table's columns must be named: use Demonstrations.from_table, or sb3-ext convert")
+        return (formats.read_hdf5 if path.suffix.lower() in (".h5", ".hdf5") else formats.read_npz)(path, time_limit)
     if (path / "state.json").is_file():
         return formats.read_hugging_face(path, time_limit)
     for folder in (path / "data", path):

@@ -1,12 +1,19 @@
 """Behaviour cloning, to start the policy and to keep it near the expert."""
 
+from typing import Any
+
 import numpy as np
 import torch as th
-from stable_baselines3.common.policies import ActorCriticPolicy
+from gymnasium import spaces
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.sac.policies import SACPolicy
+from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.demonstrations import Demonstrations
+from sb3_ext.onpolicy.units import adapt_units
 
 BATCH_SIZE = 128
 LEARNING_RATE = 1e-3
@@ -14,29 +21,104 @@ N_NORMALIZER_SAMPLES = 2048
 # The agent steps that the expert's statistics count for. A cloned policy fails when its inputs' scale shifts, and its
 # failures shift the scale further, so the statistics must move more slowly than PPO can follow.
 NORMALIZER_WEIGHT = 1_000_000
+# A model that starts as a clone takes these steps, and then explores with this share of the actions' deviation.
+START_STEPS, START_NOISE = 2000, 0.3
+
+
+def fit_normalizers(expert: Demonstrations, pipeline: ObservationPipeline) -> None:
+    """Set any ``VecNormalize`` by the expert's observations."""
+    rows = np.random.randint(len(expert), size=N_NORMALIZER_SAMPLES)
+    pipeline.fit_normalizers(expert.observations, expert.ages, rows, NORMALIZER_WEIGHT)
+
+
+def adapt_to_expert(policy: BasePolicy, expert: Demonstrations, pipeline: ObservationPipeline, always: bool = False) -> None:
+    """The same for the scales inside a policy."""
+    rows = np.arange(len(expert))[:: len(expert) // N_NORMALIZER_SAMPLES + 1]
+    adapt_units(policy, pipeline.to_policy(expert.observations, expert.ages, rows), always)
+
+
+def scale_by_expert(policy: BasePolicy, expert: Demonstrations, pipeline: ObservationPipeline, always: bool = False) -> None:
+    fit_normalizers(expert, pipeline)
+    adapt_to_expert(policy, expert, pipeline, always)
 
 
 def pretrain(policy: ActorCriticPolicy, expert: Demonstrations, pipeline: ObservationPipeline, n_steps: int) -> None:
     """Scale the observations by the expert's, and clone."""
-    rows = np.random.randint(len(expert), size=N_NORMALIZER_SAMPLES)
-    pipeline.fit_normalizers(expert.observations, expert.ages, rows, NORMALIZER_WEIGHT)
+    scale_by_expert(policy, expert, pipeline)
     clone_behaviour(policy, expert, pipeline, n_steps, LEARNING_RATE)
+
+
+class Batches:
+    """The expert's steps as a policy sees them, and the policy's errors on them."""
+
+    def __init__(self, policy: Any, expert: Demonstrations, pipeline: ObservationPipeline) -> None:
+        assert expert.actions is not None
+        self.policy, self.expert, self.pipeline, self.ages = policy, expert, pipeline, expert.ages
+        self.is_box = isinstance(policy.action_space, spaces.Box)
+        actions = policy.scale_action(expert.actions) if policy.squash_output else expert.actions
+        self.actions = th.as_tensor(actions.reshape(len(expert), -1) if self.is_box else actions, device=policy.device).float()
+        deviation = self.actions.std(0, correction=0)
+        self.deviation = th.where(deviation > 1e-6 * self.actions.mean(0).abs(), deviation, 1)
+
+    def observations(self, rows: np.ndarray) -> Any:
+        return obs_as_tensor(self.pipeline.to_policy(self.expert.observations, self.ages, rows), self.policy.device)
+
+    def errors(self, rows: np.ndarray) -> th.Tensor:
+        """(rows, actions) squared errors, in deviations of the expert's actions; if discrete, (rows, 1) cross-entropies."""
+        if not self.is_box:
+            return -self.policy.get_distribution(self.observations(rows)).log_prob(self.actions[rows])[:, None]
+        predicted = self.policy._predict(self.observations(rows), deterministic=True).reshape(len(rows), -1)
+        return ((predicted - self.actions[rows]) / self.deviation).square()
+
+
+def start_as(model: Any, expert: Demonstrations) -> None:
+    """Fit a new model's actor to these actions, and let it act from its first step."""
+    policy, pipeline = model.policy, ObservationPipeline(model.env)
+    if hasattr(model, "start_as_clone"):
+        model.start_as_clone(expert)
+    elif isinstance(policy, ActorCriticPolicy | SACPolicy | TD3Policy):
+        scale_by_expert(policy, expert, pipeline)
+        _fit_actor(policy, Batches(policy, expert, pipeline))
+    else:
+        raise ValueError(f"A clone can start PPO, A2C, SAC, TD3, GAIL or DAC, but not {type(model).__name__}.")
+    model._is_pretrained = True
+    if isinstance(model, OffPolicyAlgorithm):
+        # As after a load: there are no random actions, and updates wait for data.
+        model._n_updates, model._refilling = 1, True  # type: ignore[attr-defined]
+
+
+def _fit_actor(policy: Any, batches: Batches) -> None:
+    if batches.is_box and isinstance(getattr(policy, "action_net", None), th.nn.Linear) and not policy.squash_output:
+        policy.action_net.bias.data.copy_(batches.actions.mean(0))
+    optimizer = th.optim.Adam(getattr(policy, "actor", policy).parameters(), 3 * LEARNING_RATE)
+    schedule = th.optim.lr_scheduler.CosineAnnealingLR(optimizer, START_STEPS)
+    for _ in range(START_STEPS):
+        optimizer.zero_grad()
+        batches.errors(np.random.randint(len(batches.expert), size=BATCH_SIZE)).mean().backward()
+        optimizer.step()
+        schedule.step()
+    optimizer.zero_grad()
+    noise = (START_NOISE * batches.deviation).log()
+    if isinstance(policy, TD3Policy):
+        policy.actor_target.load_state_dict(policy.actor.state_dict())
+    elif isinstance(getattr(getattr(policy, "actor", None), "log_std", None), th.nn.Linear):
+        policy.actor.log_std.weight.data.zero_()
+        policy.actor.log_std.bias.data.copy_(noise)
+    elif batches.is_box and isinstance(policy, ActorCriticPolicy) and not policy.use_sde:
+        policy.log_std.data.copy_(noise)
 
 
 def clone_behaviour(
     policy: ActorCriticPolicy, expert: Demonstrations, pipeline: ObservationPipeline, n_steps: int, learning_rate: float
 ) -> None:
     """Raise the likelihood of the expert's actions."""
-    assert expert.actions is not None
-    ages = expert.ages
+    batches = Batches(policy, expert, pipeline)
     # The noise stays as it was set: fitted to a deterministic expert, it would leave PPO nothing to explore with.
     optimizer = th.optim.Adam([p for name, p in policy.named_parameters() if name != "log_std"], learning_rate)
     policy.set_training_mode(True)
     for _ in range(n_steps):
         rows = np.random.randint(len(expert), size=BATCH_SIZE)
-        observations = obs_as_tensor(pipeline.to_policy(expert.observations, ages, rows), policy.device)
-        actions = policy.scale_action(expert.actions[rows]) if policy.squash_output else expert.actions[rows]
-        _, log_prob, _ = policy.evaluate_actions(observations, th.as_tensor(actions, device=policy.device).float())
+        _, log_prob, _ = policy.evaluate_actions(batches.observations(rows), batches.actions[rows])
         policy.zero_grad()
         (-log_prob.mean()).backward()
         optimizer.step()

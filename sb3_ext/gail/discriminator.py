@@ -78,7 +78,7 @@ class Discriminator(nn.Module):
     def _preprocessed(self, array: np.ndarray, space: spaces.Space) -> Tensor:
         return preprocess_obs(th.as_tensor(array, device=self.mean.device), space)  # type: ignore[return-value]
 
-    def _vector(self, observations: Batch, actions: np.ndarray | None) -> Tensor:
+    def vector(self, observations: Batch, actions: np.ndarray | None) -> Tensor:
         pieces = [self._preprocessed(parts(observations)[key], space) for key, space in self.vectors.items()]
         if self.action_space is not None:
             assert actions is not None
@@ -90,17 +90,23 @@ class Discriminator(nn.Module):
 
     def fit_scale(self, *sides: Steps, size: int = 1000) -> None:
         """Standardise by both sides: what the expert holds still would otherwise blow up the agent's inputs."""
+        self.scale_by(th.cat([self.vector(*side.sample(size)[:2]) for side in sides]) if len(self.mean) else self.mean)
+
+    def scale_by(self, vectors: Tensor) -> None:
         if len(self.mean):
-            std, mean = th.std_mean(th.cat([self._vector(*side.sample(size)[:2]) for side in sides]), 0)
+            std, mean = th.std_mean(vectors, 0)
             self.mean.copy_(mean)
             self.std.copy_(th.where(std > 1e-6, std, 1))
         self.is_scaled.fill_(True)
 
+    def scaled(self, vector: Tensor, absorbing: Tensor) -> Tensor:
+        """The first of the inputs. The absorbing state is all zeros, but for its (batch, 1) flag."""
+        vector = ((vector - self.mean) / self.std).clamp(-MAX_SCALED, MAX_SCALED)
+        return th.cat([vector * (1 - absorbing), ABSORBING_FLAG * absorbing], 1)
+
     def inputs(self, observations: Batch, actions: np.ndarray | None, absorbing: np.ndarray) -> list[Tensor]:
-        """The absorbing state is all zeros, but for its flag."""
         flag = th.as_tensor(absorbing, device=self.mean.device).float()[:, None]
-        vector = ((self._vector(observations, actions) - self.mean) / self.std).clamp(-MAX_SCALED, MAX_SCALED)
-        inputs = [th.cat([vector * (1 - flag), ABSORBING_FLAG * flag], 1)]
+        inputs = [self.scaled(self.vector(observations, actions), flag)]
         for key, space in self.pictures.items():
             picture = self._preprocessed(parts(observations)[key], space) * (1 - flag[..., None, None])
             inputs.append(picture if is_image_space_channels_first(space) else picture.movedim(-1, 1))

@@ -1,33 +1,31 @@
 """GAIL: PPO on a reward that a discriminator learns from demonstrations."""
 
-import inspect
-import math
 from typing import Any, ClassVar
 
-import numpy as np
 import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import is_vectorized_observation, update_learning_rate
 
-from sb3_ext.common.arguments import arguments_for, refuse_unknown, require_between, require_booleans, require_integers
+from sb3_ext.common.arguments import arguments_for, require_integers
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
-from sb3_ext.common.spaces import Batch, length, map_parts, take
+from sb3_ext.common.spaces import take
 from sb3_ext.demonstrations.data import Demonstrations
-from sb3_ext.demonstrations.loading import DemonstrationsLike, describe, lasting_name, load_demonstrations
+from sb3_ext.demonstrations.loading import DemonstrationsLike, describe
 from sb3_ext.gail import losses
-from sb3_ext.gail.cloning import clone_behaviour, pretrain
-from sb3_ext.gail.discriminator import Discriminator, Steps
+from sb3_ext.gail.cloning import adapt_to_expert, clone_behaviour, pretrain
+from sb3_ext.gail.discriminator import Steps
+from sb3_ext.gail.imitating import Adversarial
+from sb3_ext.gail.policies import SCALED_POLICIES
 from sb3_ext.gail.rollouts import RawRollout
 from sb3_ext.onpolicy.base import ExtOnPolicy
 from sb3_ext.onpolicy.episode_returns import EpisodeReturns
 
 
-class GAIL(ExtOnPolicy, PPO):
+class GAIL(Adversarial, ExtOnPolicy, PPO):
     """Generative adversarial imitation learning (Ho and Ermon 2016). The environment's reward is never trained on.
 
     Any argument not listed here is PPO's.
@@ -46,6 +44,7 @@ class GAIL(ExtOnPolicy, PPO):
     :param discriminator_kwargs: ``net_arch`` and ``activation_fn``.
     """
 
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = SCALED_POLICIES
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "use_sde", "discriminator_kwargs", "state_only")
 
     def __init__(
@@ -103,62 +102,26 @@ class GAIL(ExtOnPolicy, PPO):
         self.discriminator_kwargs = discriminator_kwargs or {}
         if self.env is not None:
             self._raw_observation_space = ObservationPipeline(self.env).source.observation_space
-        self._is_pretrained = False
-        # What was read, and what it was read from.
-        self._expert: tuple[Demonstrations, DemonstrationsLike] | None = None
         if _init_setup_model:
             self._setup_model()
             if demonstrations is not None:
                 self._expert_data()
 
     def _setup_model(self) -> None:
-        self.demonstrations = lasting_name(self.demonstrations)
         for name in ("clip_range", "clip_range_vf"):
             if isinstance(getattr(self, name), str):
                 setattr(self, name, make_schedule(getattr(self, name), name))
         super()._setup_model()
-        action_space = None if self.state_only else self.action_space
-        self.discriminator = Discriminator(self._raw_observation_space, action_space, **self.discriminator_kwargs)
-        self.discriminator.to(self.device)
-        self.discriminator_optimizer = th.optim.Adam(
-            self.discriminator.parameters(), self._now("discriminator_learning_rate"), fused=True
-        )
-
-    def _apply_overrides(self, previous: dict[str, Any]) -> None:
-        super()._apply_overrides(previous)
-        self.demonstrations = lasting_name(self.demonstrations)
-        if previous.get("pretrain_steps", self.pretrain_steps) != self.pretrain_steps:
-            self._is_pretrained = False
+        self._build_discriminator()
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        make_schedule(self.discriminator_learning_rate, "discriminator_learning_rate")
-        refuse_unknown([self.reward_form], losses.REWARD_FORMS, "reward_form")
-        refuse_unknown(
-            self.discriminator_kwargs, list(inspect.signature(Discriminator).parameters)[2:], "discriminator_kwargs"
-        )
-        require_booleans(self, "absorbing_states", "state_only")
-        require_integers(self, 0, "pretrain_steps", "cloning_steps", "discriminator_steps")
-        require_integers(self, 1, "discriminator_batch_size")
-        require_between("gradient_penalty", self.gradient_penalty, 0, math.inf)
-        if self.absorbing_states and self.gamma == 1:
-            raise ValueError("absorbing_states needs gamma below 1, since the absorbing state is rewarded for ever.")
+        require_integers(self, 0, "cloning_steps")
 
-    def _expert_data(self) -> Demonstrations:
-        if self._expert is None or self._expert[1] is not self.demonstrations:
-            if self.demonstrations is None:
-                raise ValueError(
-                    "GAIL has no demonstrations to learn from. Pass demonstrations= to GAIL or GAIL.load, or give the Zoo "
-                    "--hyperparams \"demonstrations:'demos.npz'\". sb3-ext record makes such a file."
-                )
-            assert self.env is not None
-            expert = load_demonstrations(self.demonstrations, self.env)
-            if expert.actions is None and not self.state_only:
-                raise ValueError(f"{describe(self.demonstrations)}: it has no actions. To learn without, set state_only=True.")
-            if expert.actions is None and self.cloning_steps > 0:
-                raise ValueError(f"{describe(self.demonstrations)}: it has no actions to clone. Set cloning_steps=0.")
-            self._expert = expert, self.demonstrations
-        return self._expert[0]
+    def _check_expert(self, expert: Demonstrations) -> None:
+        super()._check_expert(expert)
+        if expert.actions is None and self.cloning_steps > 0:
+            raise ValueError(f"{describe(self.demonstrations)}: it has no actions to clone. Set cloning_steps=0.")
 
     def _setup_learn(
         self,
@@ -172,6 +135,8 @@ class GAIL(ExtOnPolicy, PPO):
         expert = self._expert_data()
         if not self._is_pretrained and self.pretrain_steps > 0 and expert.actions is not None:
             pretrain(self.policy, expert, ObservationPipeline(self.env), self.pretrain_steps)
+        elif not self._is_pretrained:
+            adapt_to_expert(self.policy, expert, ObservationPipeline(self.env))
         self._is_pretrained = True
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
 
@@ -196,24 +161,12 @@ class GAIL(ExtOnPolicy, PPO):
         network, size = self.discriminator, self.discriminator_batch_size
         if not network.is_scaled:
             network.fit_scale(*sides)
-        update_learning_rate(self.discriminator_optimizer, self._now("discriminator_learning_rate"))
-        statistics = []
-        for _ in range(self.discriminator_steps):
-            expert, agent = (network.inputs(*side.sample(size)) for side in sides)
-            expert_logits, agent_logits = network([th.cat(pair) for pair in zip(expert, agent, strict=True)]).chunk(2)
-            expert_loss, agent_loss = losses.discriminator_losses(expert_logits, agent_logits)
-            penalty = th.zeros_like(expert_loss)
-            if self.gradient_penalty > 0:
-                penalty = losses.gradient_penalty(network, expert, agent, th.rand(size, device=self.device))
-            self.discriminator_optimizer.zero_grad()
-            (expert_loss + agent_loss + self.gradient_penalty * penalty).backward()
-            self.discriminator_optimizer.step()
-            accuracies = (expert_logits > 0).float().mean(), (agent_logits < 0).float().mean()
-            statistics.append(th.stack([expert_loss, agent_loss, *accuracies, penalty]).detach())
-        if statistics:
-            names = ("expert_loss", "agent_loss", "expert_accuracy", "agent_accuracy", "gradient_penalty")
-            for name, value in zip(names, th.stack(statistics).mean(0).tolist(), strict=True):
-                self.logger.record(f"discriminator/{name}", value)
+        self._log_discriminator(
+            [
+                self._discriminator_step(*(network.inputs(*side.sample(size)) for side in sides))
+                for _ in range(self.discriminator_steps)
+            ]
+        )
 
     def _replace_rewards(self, rollout: RawRollout) -> None:
         """Overwrite all that the buffer has made of the environment's reward."""
@@ -228,36 +181,8 @@ class GAIL(ExtOnPolicy, PPO):
         self.rollout_buffer.rewards[:] = rewards + self.gamma * rollout.time_out_values
         self.rollout_buffer.compute_returns_and_advantage(rollout.last_values, rollout.dones[-1])
 
-    def predict_reward(self, observation: Batch, action: np.ndarray | None = None) -> np.ndarray:
-        """The learned reward of one step, or of a batch of them.
-
-        :param observation: Raw, as in the demonstrations: before ``VecNormalize``, frame stacking and channel reordering.
-        :param action: In the environment's units. Not needed with ``state_only``.
-        """
-        observation = map_parts(np.asarray, observation)
-        is_batch = is_vectorized_observation(observation, self._raw_observation_space)
-        if not is_batch:
-            observation = take(observation, None)
-        if not self.state_only:
-            shape = (length(observation), *self.action_space.shape)  # type: ignore[misc]
-            if action is None or np.size(action) != math.prod(shape):
-                raise ValueError(f"These observations need actions of shape {shape}, got {np.shape(action) or action}.")  # type: ignore[arg-type]
-            action = np.reshape(action, shape)
-        logits = self.discriminator.score(observation, None if self.state_only else action)
-        rewards = losses.REWARD_FORMS[self.reward_form](logits).cpu().numpy()
-        return rewards if is_batch else rewards[0]
-
-    def get_checkpoint_state(self) -> dict[str, Any]:
-        """A run resumes with the data that it started with, whatever has become of the file."""
-        return dict(vars(self._expert_data()))
-
-    def set_checkpoint_state(self, state: dict[str, Any]) -> None:
-        self._expert = Demonstrations(**state), self.demonstrations
-
     def _excluded_save_params(self) -> list[str]:
-        # A name is saved. Data is not, so that sharing a model doesn't share it.
-        data = [] if isinstance(self.demonstrations, str) else ["demonstrations"]
-        return [*super()._excluded_save_params(), "_expert", "_rollout", *data]
+        return [*super()._excluded_save_params(), "_rollout"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "discriminator", "discriminator_optimizer"], []

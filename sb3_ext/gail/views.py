@@ -1,4 +1,4 @@
-"""What ``sb3-ext inspect`` shows of GAIL: the expert beside the agent."""
+"""What ``sb3-ext inspect`` shows of an imitator: the expert beside the agent."""
 
 import numpy as np
 from gymnasium import spaces
@@ -6,13 +6,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.spaces import parts
 from sb3_ext.demonstrations import Demonstrations, record_demonstrations
-from sb3_ext.gail.gail import GAIL
+from sb3_ext.gail.imitating import Adversarial, Imitating
 from sb3_ext.viewing import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
 
 
-def figures(model: GAIL, options: ViewOptions) -> dict[str, Figure]:
+def figures(model: Imitating, options: ViewOptions) -> dict[str, Figure]:
     assert model.env is not None
     if model.demonstrations is None:
         raise ValueError("This agent was given its demonstrations as arrays. Name a file of them with --demonstrations.")
@@ -20,11 +21,14 @@ def figures(model: GAIL, options: ViewOptions) -> dict[str, Figure]:
         "expert": model._expert_data(),
         "agent": record_demonstrations(model, model.env, options.n_episodes, False, MAX_EPISODE_STEPS),
     }
+    states = {"states": _states(sides, ObservationPipeline(model.env).source.observation_space, options)}
+    if not isinstance(model, Adversarial):
+        return states
     scores, [axes] = panels(1, size=(8, 3.5))
     _histograms(axes, {name: model.discriminator.score(s.observations, s.actions).cpu().numpy() for name, s in sides.items()})
     axes.set(title="The discriminator's scores", xlabel="Logit (above 0: taken for the expert)", ylabel="Density")
     axes.legend()
-    return {"scores": scores, "states": _states(sides, model._raw_observation_space, options)}
+    return {"scores": scores} | states
 
 
 def _histograms(axes: Axes, sides: dict[str, np.ndarray]) -> None:

@@ -1,6 +1,5 @@
 """MBSAC: SAC trained inside a learned model (Janner et al. 2019), by value gradients through it (Amos et al. 2021)."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -14,14 +13,13 @@ from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sb3_ext.common.arguments import FunctionLike, initial_ent_coef, require_count
+from sb3_ext.common.arguments import FunctionLike, require_count
 from sb3_ext.common.feedback import ControllerBank, make_controller
 from sb3_ext.common.replay import n_transitions
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
 from sb3_ext.common.threads import training_threads
 from sb3_ext.demonstrations.loading import DemonstrationsLike
 from sb3_ext.hmbsac import rules
-from sb3_ext.hmbsac.cloning import clone_actor
 from sb3_ext.hmbsac.model.losses import trusted_deviations
 from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.hmbsac.modelling import Modelling
@@ -30,12 +28,12 @@ from sb3_ext.hmbsac.simulator import Distrust, Optimism, Simulator
 from sb3_ext.hmbsac.start_states import given_states, visited_states
 from sb3_ext.hmbsac.updates import Agent
 from sb3_ext.hmbsac.validation import check_model, check_settings
-from sb3_ext.offpolicy.adam import adam_state
-from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, NOTICE, UpdateRunner, eagerly
+from sb3_ext.offpolicy.cloning import clone_actor
+from sb3_ext.offpolicy.compiled_sac import CompiledSAC
+from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.offpolicy.observations import ObservationLayout
 from sb3_ext.offpolicy.own_loop import OwnLoop
 from sb3_ext.offpolicy.transitions import RealData, Transitions
-from sb3_ext.offpolicy.update import Learner, Structure
 from sb3_ext.robotics.preloading import preload_demonstrations
 
 # Steps between updates of the policy's scales.
@@ -48,7 +46,7 @@ N_TRUSTED = 2048
 SelfMBSAC = TypeVar("SelfMBSAC", bound="MBSAC")
 
 
-class MBSAC(Modelling, OwnLoop):
+class MBSAC(Modelling, OwnLoop, CompiledSAC):
     """Model-based SAC. Arguments not listed here are SAC's. Intervals count environment steps, over all environments.
 
     Where an argument is None by default, a rule in ``sb3_ext.hmbsac.rules`` sets it from the task's size and the data so far.
@@ -211,6 +209,7 @@ class MBSAC(Modelling, OwnLoop):
             self.learning_starts = rules.warm_up(self._task_size())
         if self.train_freq is None:
             self.train_freq, self._train_freq_by_rule = rules.train_freq(self.gradient_steps), True
+        super()._check_settings()
         check_settings(self)
 
     def _apply_overrides(self, previous: dict[str, Any]) -> None:
@@ -222,19 +221,10 @@ class MBSAC(Modelling, OwnLoop):
         elif self._train_freq_by_rule:
             self.train_freq = by_rule
         super()._apply_overrides(previous)
-        if previous.get("torch_compile", self.torch_compile) != self.torch_compile:
-            self._runner = None
         if "pessimism" in previous:
             self._imagined = None
         if "warmup_policy" in previous:
             self._controllers = None
-
-    def _override_ent_coef(self, previous: str | float) -> None:
-        if self.ent_coef not in (previous, "auto") or (self.ent_coef == "auto" and previous == 0):
-            self._reset_ent_coefs()
-
-    def _override_target_entropy(self) -> None:
-        """Each update reads it anew."""
 
     def _setup_model(self) -> None:
         layout, task_size = ObservationLayout(self.observation_space), self._task_size()
@@ -247,22 +237,17 @@ class MBSAC(Modelling, OwnLoop):
             if self.model_type != "gp":
                 self.model_kwargs = rules.ensemble_kwargs(task_size, self.model_kwargs)
         super()._setup_model()
-        self.actor, self.critic = self.policy.actor, self.policy.critic
-        self._reset_ent_coefs()
+        self._setup_optimizers(self.policy.log_ent_coefs)
         self.world_model = WorldModel(
             layout.size, self.policy.action_dim, self.model_type, auto_scale=self.auto_scale, **self.model_kwargs
         ).to(self.device)
         check_model(self)
 
-        self.actor_optimizer = th.optim.Adam(self.actor.parameters(), self.lr_schedule(1))
-        self.critic_optimizer = th.optim.Adam(self.critic.parameters(), self.lr_schedule(1))
-        self.ent_coef_optimizer = th.optim.Adam(self.policy.log_ent_coefs, self.lr_schedule(1))
         dynamics = self.world_model.dynamics
         trainable = [parameter for parameter in dynamics.parameters() if parameter.requires_grad]
         self.model_optimizer = th.optim.Adam(trainable, weight_decay=dynamics.weight_decay, fused=True)
         self.termination_optimizer = th.optim.Adam(self.world_model.termination.parameters(), 3e-3, fused=True)
         self._imagined: Transitions | None = None
-        self._runner: UpdateRunner | None = None
         self._complained_of = set()
         self._n_buffered, self._is_continued = 0, self._n_updates > 0
 
@@ -271,10 +256,6 @@ class MBSAC(Modelling, OwnLoop):
         self.lr_schedule = FloatSchedule(make_schedule(rate, "learning_rate"))
         # Users of SB3 may replace the schedule itself, and then the rule no longer holds.
         self._schedule_by_rule = self.lr_schedule if self.learning_rate is None else None
-
-    def _reset_ent_coefs(self) -> None:
-        for log_ent_coef in self.policy.log_ent_coefs:
-            log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
 
     def _on_env_reset(self) -> None:
         self._controllers = None
@@ -354,7 +335,13 @@ class MBSAC(Modelling, OwnLoop):
         self._starts_from_data = True
         if self.auto_scale:
             self._update_scales(real)
-        clone_actor(self.policy, real, self.policy.view(self._normalizer()), rules.cloning_steps(len(real)))
+        view = self.policy.view(self._normalizer())
+
+        def sample(n: int) -> tuple[Tensor, Tensor]:
+            steps = real.sample(n)
+            return view.obs(steps.obs), steps.action
+
+        clone_actor(self.policy.actor, self.policy.average_actor, sample, rules.cloning_steps(len(real)))
         if self._n_real(self.batch_size) < self.batch_size and real.buffer.size() >= 2:
             self._fit_model(real, rules.offline_fits(len(real)))
             self._imagine(real)
@@ -467,44 +454,13 @@ class MBSAC(Modelling, OwnLoop):
         return figures
 
     def _updates_ahead(self) -> float:
-        n_steps = self._total_timesteps - self.num_timesteps
         if self.gradient_steps is None:
-            return rules.updates_ahead(self._task_size(), self._n_known(), n_steps)
-        assert isinstance(self.train_freq, TrainFreq)
-        steps_per_round = self.n_envs * self.train_freq.frequency
-        if self.train_freq.unit == TrainFrequencyUnit.EPISODE:
-            steps_per_round = max(self.num_timesteps - self._num_timesteps_at_start, 1)
-        return n_steps * self._updates_due(steps_per_round) / steps_per_round
+            return rules.updates_ahead(self._task_size(), self._n_known(), self._total_timesteps - self.num_timesteps)
+        return super()._updates_ahead()
 
-    def _choose_runner(self, n_updates: float) -> None:
+    def _least_updates_to_compile(self) -> float:
         # Each step of a differentiable rollout saves about as much as a whole SAC update.
-        least = MIN_UPDATES_TO_COMPILE / max(self.gradient_horizon, 1)
-        compiled = n_updates >= least if self.torch_compile == "auto" else bool(self.torch_compile)
-        self._runner = UpdateRunner(compiled, self.torch_compile != "auto", self.device)
-        self.logger.info(f"torch_compile={self.torch_compile!r}: {NOTICE if compiled else 'running eagerly'}")
-
-    def _update_runner(self) -> UpdateRunner:
-        if self._runner is None:
-            self._choose_runner(self._updates_ahead())
-        assert self._runner is not None
-        return self._runner
-
-    def _structure(self) -> Structure:
-        policy = self.policy
-        target_entropy = float(-policy.action_dim if self.target_entropy == "auto" else self.target_entropy)
-        learn_ent_coef = str(self.ent_coef).startswith("auto")
-        return Structure(
-            policy.actor.function, policy.critic.function, policy.action_dim, self.tau, target_entropy, learn_ent_coef
-        )
-
-    def _learner(self) -> tuple[Structure, Learner]:
-        structure = self._structure()
-        if not structure.learn_ent_coef:
-            self._reset_ent_coefs()
-        actor, critic, ent_coef = map(adam_state, (self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer))
-        return structure, Learner(
-            actor, critic, ent_coef, [weight.detach() for weight in self.policy.critic_target.parameters()]
-        )
+        return super()._least_updates_to_compile() / max(self.gradient_horizon, 1)
 
     def _learning_rate(self) -> float:
         by_rule = self.lr_schedule is self._schedule_by_rule
@@ -513,7 +469,7 @@ class MBSAC(Modelling, OwnLoop):
             if by_rule
             else self.lr_schedule(self._current_progress_remaining)
         )
-        for optimizer in (self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer):
+        for optimizer in self._optimizers():
             update_learning_rate(optimizer, rate)
         self.logger.record("train/learning_rate", rate)
         return rate
@@ -536,16 +492,6 @@ class MBSAC(Modelling, OwnLoop):
             self._n_updates += gradient_steps
             self._log_updates(th.stack(losses).sum(0).tolist(), gradient_steps, sum(flags), agent.structure.learn_ent_coef)
 
-    def _log_updates(self, loss_sums: list[float], n_critic_steps: int, n_actor_steps: int, learn_ent_coef: bool) -> None:
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/compiled", int(self._update_runner().compiled))
-        self.logger.record("train/ent_coef", math.exp(self.policy.log_ent_coef.item()))
-        self.logger.record("train/critic_loss", loss_sums[0] / n_critic_steps)
-        if n_actor_steps > 0:
-            self.logger.record("train/actor_loss", loss_sums[1] / n_actor_steps)
-            if learn_ent_coef:
-                self.logger.record("train/ent_coef_loss", loss_sums[2] / n_actor_steps)
-
     def learn(
         self: SelfMBSAC,
         total_timesteps: int,
@@ -557,16 +503,13 @@ class MBSAC(Modelling, OwnLoop):
     ) -> SelfMBSAC:
         """As in SAC, but logging after every episode, since a run has few."""
         check_model(self)
-        if self._runner is not None and not self._runner.compiled:
-            # This run may be long enough to compile where the last was not.
-            self._runner = None
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def get_checkpoint_state(self) -> dict[str, Any]:
-        """What an exact resume needs beyond the saved model. Compiled and eager updates round differently."""
+        """What an exact resume needs beyond the saved model."""
         return {
             "imagined": None if self._imagined is None else {k: v.cpu() for k, v in self._imagined._asdict().items()},
-            "compiled": None if self._runner is None else self._runner.compiled,
+            "compiled": self._is_compiled(),
             "is_continued": self._is_continued,
         }
 
@@ -575,13 +518,12 @@ class MBSAC(Modelling, OwnLoop):
         self._n_buffered, self._is_continued = n_transitions(self.replay_buffer), state.get("is_continued", False)
         if state["imagined"] is not None:
             self._imagined = Transitions(**{name: field.to(self.device) for name, field in state["imagined"].items()})
-        if state["compiled"] is not None:
-            self._runner = UpdateRunner(state["compiled"], self.torch_compile != "auto", self.device)
+        self._restore_runner(state["compiled"])
 
     def _excluded_save_params(self) -> list[str]:
         # A controller that has done its part may hold what cannot be saved, such as a connection.
         spent = ["warmup_policy"] if self._n_updates > 0 and not isinstance(self.warmup_policy, str | Mapping) else []
-        return [*super()._excluded_save_params(), "actor", "critic", "_imagined", "_runner", "_schedule_by_rule", *spent]
+        return [*super()._excluded_save_params(), "_imagined", "_schedule_by_rule", *spent]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         optimizers = [f"{name}_optimizer" for name in ("actor", "critic", "ent_coef", "model", "termination")]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sb3_ext.common.arguments import require_booleans, require_integers
 from sb3_ext.offpolicy.losses import squashed_gaussian
-from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP, make_activation
+from sb3_ext.offpolicy.networks import Actor, MLPFunction, StackedMLP, make_activation
 from sb3_ext.offpolicy.observations import AgentView, Normalizer, ObservationLayout
 from sb3_ext.offpolicy.scaler import Scaler
 from sb3_ext.offpolicy.transitions import Transitions
@@ -70,7 +70,7 @@ class MBSACPolicy(BasePolicy):
         self.n_modes = 2 if value_gradients and self.eta_dim > 0 else 1
         self.optimistic = False
         n_features = self.layout.size + self.n_modes - 1
-        self.actor = StackedMLP(1, [n_features, *actor_arch, 2 * self.output_dim], MLPFunction(activation))
+        self.actor = Actor(1, [n_features, *actor_arch, 2 * self.output_dim], MLPFunction(activation))
         critic_sizes = [n_features + self.output_dim, *critic_arch, 1]
         self.critic = StackedMLP(n_critics, critic_sizes, MLPFunction(activation, layer_norm))
         self.critic_target = deepcopy(self.critic).requires_grad_(False)
@@ -85,6 +85,7 @@ class MBSACPolicy(BasePolicy):
             self.average_actor = deepcopy(self.actor).requires_grad_(False)
             self.register_buffer("value_shift", th.zeros(self.n_modes))
             self.register_buffer("value_scale", th.zeros(self.n_modes))
+        self.actor.decide = self._predict
 
     @property
     def eta_dim(self) -> int:

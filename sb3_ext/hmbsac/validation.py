@@ -13,6 +13,8 @@ from sb3_ext.common.arguments import (
 )
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
 
+__all__ = ["check_model", "check_schedule", "check_settings", "initial_ent_coef"]
+
 
 def check_schedule(name: str, value: ScheduleLike, low: float, high: float = math.inf) -> None:
     schedule = make_schedule(value, name)
@@ -26,19 +28,15 @@ def _given(model: Any, *names: str) -> list[str]:
 
 
 def check_settings(model: Any) -> None:
-    require_integers(model, 1, "buffer_size", "batch_size", "policy_delay", "rollout_freq", "n_rollouts", "rollout_n_steps")
+    require_integers(model, 1, "rollout_freq", "n_rollouts", "rollout_n_steps")
     require_integers(
         model, 1, "model_gradient_steps", "model_batch_size", *_given(model, "model_train_freq", "model_patience")
     )
     require_integers(model, 0, "learning_starts", "gradient_horizon")
     require_integers(model, -1, *_given(model, "gradient_steps"))
     require_booleans(model, "calibrate", "auto_scale", *_given(model, "aleatoric_noise"))
-    for name in ("tau", "gamma", "start_state_ratio"):
-        require_between(name, getattr(model, name), 0, 1)
+    require_between("start_state_ratio", model.start_state_ratio, 0, 1)
     require_between("holdout_ratio", model.holdout_ratio, 0.01, 0.5)
-    initial_ent_coef(model.ent_coef)
-    if model.target_entropy != "auto":
-        require_between("target_entropy", model.target_entropy, -math.inf, math.inf)
     check_schedule("real_ratio", model.real_ratio, 0, 1)
     check_schedule("rollout_length", model.rollout_length, 1)
     for name in _given(model, "learning_rate", "model_learning_rate"):
@@ -47,8 +45,6 @@ def check_settings(model: Any) -> None:
         refuse_unknown([model.sampling], ("ds", "ts1"), "sampling")
     if "auto_scale" in model.model_kwargs:
         raise ValueError(f"Give auto_scale to {type(model).__name__} itself, not in model_kwargs.")
-    if model.torch_compile not in (True, False, "auto"):
-        raise ValueError(f'torch_compile must be True, False or "auto", got {model.torch_compile!r}')
     if model.pessimism != "auto":
         require_between("pessimism", model.pessimism, 0, math.inf)
         if model.pessimism > 0 and model.gradient_horizon == 0:

@@ -25,6 +25,7 @@ from sb3_ext.metricrl.rollouts import RawStates
 from sb3_ext.metricrl.validation import RATES, check_normalization, check_settings
 from sb3_ext.onpolicy.base import ExtOnPolicy
 from sb3_ext.onpolicy.episode_returns import EpisodeReturns
+from sb3_ext.onpolicy.units import adapt_units
 
 
 class Samples(NamedTuple):
@@ -130,6 +131,7 @@ class MetricRL(ExtOnPolicy):
             self._discounted_returns.gamma = self.gamma
 
     def _setup_model(self) -> None:
+        self._turn_on_scaling()
         self._share_with_policy("n_experts", "temperature")
         super()._setup_model()
 
@@ -182,6 +184,7 @@ class MetricRL(ExtOnPolicy):
 
     def _fit_critics(self) -> None:
         obs, returns = self._flat(self.rollout_buffer.observations), self._flat(self.rollout_buffer.returns)
+        adapt_units(self.policy, obs)
         self._update_learning_rate(self.policy.optimizer)
         for rows in self._minibatches(self.critic_epochs):
             loss = (self.policy.both_values(obs[rows]) - returns[rows]).square().mean()
@@ -222,19 +225,22 @@ class MetricRL(ExtOnPolicy):
         return n_swapped, n_deleted
 
     def _entropy_floor(self) -> float | None:
-        log_std = self.policy.log_std.detach()
+        log_std = self.policy.log_std.detach() - self.policy.log_action_unit
         initial, current = (
             losses.entropy(th.full_like(log_std, self.policy.log_std_init)).item(),
             losses.entropy(log_std).item(),
         )
         self._n_floor_iterations += self._n_floor_iterations > 0 or current <= initial / 2
-        return losses.entropy_floor(initial, self._n_floor_iterations, self.entropy_decay, current)
+        floor = losses.entropy_floor(initial, self._n_floor_iterations, self.entropy_decay, current)
+        return None if floor is None else floor + self.policy.log_action_unit.sum().item()
 
     def _improve(self, samples: Samples, anchor: Anchor, min_entropy: float | None, hold_weights: bool) -> None:
         """Ascend the surrogate through the projections, and then project once on all the data."""
         policy, optimizer, max_kl = self.policy, self.policy.expert_optimizer, self._kl_bound
         for group, name in zip(optimizer.param_groups, RATES, strict=True):
-            group["lr"] = self._now(name)
+            group["lr"] = self._now(name) * (
+                policy.log_action_unit.mean().exp().item() if name == "action_learning_rate" else 1
+            )
         phi, old = policy.closeness(samples.states), Mixture(*(parameter.detach().clone() for parameter in policy.mixture))
         new = policy.mixture._replace(weights=old.weights) if hold_weights else policy.mixture
         old_log_prob, start = losses.log_density(samples.actions, *anchor), losses.mixture_mean(phi, old.weights, old.actions)

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from sb3_ext.metricrl import losses
 from sb3_ext.metricrl.losses import Mixture
+from sb3_ext.onpolicy.units import ScaledFlatten, action_units
 
 
 class MetricPolicy(BasePolicy):
     """Its ``centres`` are in the environment's own units. It undoes ``VecNormalize`` to compare observations with them.
 
     :param net_arch: Of each of the two critics, which play no part in acting.
+    :param auto_scale: Fit the noise, the steps of the actions and the critics' inputs to physical units. A new model turns it on.
     """
 
     centres: Tensor
@@ -26,6 +28,7 @@ class MetricPolicy(BasePolicy):
     default_action: Tensor
     obs_mean: Tensor
     obs_std: Tensor
+    log_action_unit: Tensor
 
     def __init__(
         self,
@@ -38,6 +41,7 @@ class MetricPolicy(BasePolicy):
         net_arch: Sequence[int] = (64, 64),
         activation_fn: type[nn.Module] = nn.Tanh,
         use_sde: bool = False,
+        auto_scale: bool = False,
     ) -> None:
         super().__init__(observation_space, action_space)
         self.n_experts, self.temperature, self.log_std_init = n_experts, temperature, log_std_init
@@ -50,13 +54,26 @@ class MetricPolicy(BasePolicy):
         self.register_buffer("obs_std", th.ones(n_features))
         self.weights = nn.Parameter((th.arange(n_experts) == 0).float())
         self.actions = nn.Parameter(th.zeros(n_experts, n_actions))
-        self.log_std = nn.Parameter(th.full((n_actions,), float(log_std_init)))
+        self.auto_scale, units = auto_scale, action_units(action_space) if auto_scale else None
+        # What counts as 1 for each action, as a logarithm.
+        self.register_buffer("log_action_unit", th.zeros(n_actions) if units is None else units[1].log(), persistent=False)
+        self.log_std = nn.Parameter(self.log_action_unit + float(log_std_init))
+        self.critic_inputs = ScaledFlatten(observation_space) if auto_scale else nn.Flatten()
         self.critics = nn.ModuleList(nn.Sequential(*create_mlp(n_features, 1, self.net_arch, activation_fn)) for _ in range(2))
         self.optimizer = th.optim.Adam(self.critics.parameters(), lr_schedule(1), fused=True)
         self.expert_optimizer = th.optim.Adam([{"params": [parameter]} for parameter in self.mixture], fused=True)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        names = ("observation_space", "action_space", "n_experts", "temperature", "log_std_init", "net_arch", "activation_fn")
+        names = (
+            "observation_space",
+            "action_space",
+            "n_experts",
+            "temperature",
+            "log_std_init",
+            "net_arch",
+            "activation_fn",
+            "auto_scale",
+        )
         return {name: getattr(self, name) for name in names} | {"lr_schedule": self._dummy_schedule}
 
     @property
@@ -79,7 +96,7 @@ class MetricPolicy(BasePolicy):
 
     def both_values(self, obs: Tensor) -> Tensor:
         """(batch, 2)"""
-        return th.cat([critic(obs.flatten(1).float()) for critic in self.critics], 1)
+        return th.cat([critic(self.critic_inputs(obs.float())) for critic in self.critics], 1)
 
     def predict_values(self, obs: Tensor) -> Tensor:
         return self.both_values(obs).amin(1, keepdim=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch as th
 from torch import Tensor, nn
@@ -38,7 +38,7 @@ class MLPFunction(NamedTuple):
         :return: (members, batch, out)
         """
         *body, head, head_bias = weights
-        hidden, batch_size = inputs.expand(len(head), -1, -1), inputs.shape[-2]
+        hidden, batch_size = inputs.expand(head.shape[0], -1, -1), inputs.shape[-2]
         for matrix, bias in zip(body[::2], body[1::2], strict=True):
             hidden = bmm(hidden, matrix) + per_row(bias, batch_size)
             if self.layer_norm:
@@ -47,7 +47,7 @@ class MLPFunction(NamedTuple):
         if head.shape[1] == 1:
             # The compiler fuses this form with the activation before it.
             return (hidden * per_row(head, batch_size)).sum(-1, keepdim=True) + head_bias
-        return bmm(hidden, head.mT) + head_bias
+        return bmm(hidden, head.transpose(1, 2)) + head_bias
 
 
 class StackedMLP(nn.Module):
@@ -71,3 +71,13 @@ class StackedMLP(nn.Module):
         """Evaluate every member, or only those whose indices are in ``members``."""
         weights = list(self.weights.parameters())
         return self.function(weights if members is None else [weight[members] for weight in weights], inputs)
+
+
+class Actor(StackedMLP):
+    """Given ``deterministic``, it takes observations and gives actions, as SAC's actor does in SB3's guide to exporting."""
+
+    # The policy's ``_predict``.
+    decide: Callable[[Any, bool], Tensor]
+
+    def forward(self, inputs: Any, members: Tensor | None = None, deterministic: bool | None = None) -> Tensor:
+        return super().forward(inputs, members) if deterministic is None else self.decide(inputs, deterministic)

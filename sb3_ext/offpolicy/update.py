@@ -43,6 +43,13 @@ class Structure(NamedTuple):
     learn_ent_coef: bool
 
 
+class Cloning(NamedTuple):
+    """The first ``n_rows`` of a batch are an expert's, and the actor pays ``weight`` for its squared error on them."""
+
+    n_rows: int
+    weight: Tensor
+
+
 def act(structure: Structure, weights: list[Tensor], obs: Tensor, noise: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Sample (a, η) and its log-density per dimension. Both are zeroed in the dimensions where ``mask`` is 0."""
     mean, log_std = structure.actor(weights, obs)[0].chunk(2, dim=-1)
@@ -72,14 +79,26 @@ def critic_gradients(
 
 
 def actor_gradients(
-    structure: Structure, learner: Learner, obs: Tensor, noise: Tensor, mask: Tensor, ent_coef: Tensor
+    structure: Structure,
+    learner: Learner,
+    obs: Tensor,
+    noise: Tensor,
+    mask: Tensor,
+    ent_coef: Tensor,
+    cloned: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[list[Tensor], tuple[Tensor, Tensor]]:
-    """The actor's gradients, its loss and the (batch,) log-density of the real action."""
+    """The actor's gradients, its loss and the (batch,) log-density of the real action.
+
+    :param cloned: An expert's actions for the first rows, and the weight of the squared error on them.
+    """
 
     def loss(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
         action, log_prob = act(structure, weights, obs, noise, mask)
         q = q_values(structure, learner.critic.weights, obs, action)
-        return losses.actor_loss(q, log_prob.sum(-1), ent_coef), log_prob[:, : structure.action_dim].sum(-1)
+        total = losses.actor_loss(q, log_prob.sum(-1), ent_coef)
+        if cloned is not None:
+            total = total + cloned[1] * (action[: len(cloned[0])] - cloned[0]).square().mean()
+        return total, log_prob[:, : structure.action_dim].sum(-1)
 
     return th.func.grad_and_value(loss, has_aux=True)(learner.actor.weights)
 
@@ -93,6 +112,7 @@ def sac_update(
     learning_rate: Tensor,
     with_actor: bool,
     ent_unit: Tensor | float = 1.0,
+    cloning: Cloning | None = None,
 ) -> Tensor:
     """Step the critics and their targets and, if ``with_actor``, the actor and the entropy coefficient.
 
@@ -109,7 +129,8 @@ def sac_update(
 
     actor_loss = ent_coef_loss = th.zeros_like(critic_loss)
     if with_actor:
-        gradients, (actor_loss, log_prob) = actor_gradients(structure, learner, batch.obs, noise[1], mask, ent_coef)
+        cloned = None if cloning is None else (batch.action[: cloning.n_rows], cloning.weight)
+        gradients, (actor_loss, log_prob) = actor_gradients(structure, learner, batch.obs, noise[1], mask, ent_coef, cloned)
         adam_step(learner.actor, gradients, learning_rate)
         if structure.learn_ent_coef:
             # Tuned on the real action alone: η's entropy would otherwise stand in for it, and exploration would stop.

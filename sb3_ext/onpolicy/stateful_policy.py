@@ -22,6 +22,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from sb3_ext.common.spaces import Batch, length, parts
+from sb3_ext.onpolicy.units import ActionUnits, action_units, with_scaling
 
 # Tensors whose first axis is the environment. All zeros is the state at an episode's start.
 State = tuple[Tensor, ...]
@@ -46,6 +47,8 @@ class StatefulPolicy(BasePolicy):
     """The state is passed in and handed back, never kept, so that an evaluation cannot disturb training.
 
     The arguments are those of SB3's policies. A subclass builds its networks and then calls ``_finish``.
+
+    :param auto_scale: Scale observations and actions that are in physical units. A new model turns it on.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -63,6 +66,7 @@ class StatefulPolicy(BasePolicy):
         optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
         use_sde: bool = False,
+        auto_scale: bool = False,
     ) -> None:
         if use_sde or not isinstance(net_arch, list | tuple):
             raise ValueError(f"{type(self).__name__} takes a list of widths as net_arch, and no gSDE. Got {net_arch!r}.")
@@ -87,6 +91,10 @@ class StatefulPolicy(BasePolicy):
         # With torch's own weights, a CNN's features hardly differ between pictures. A user's extractor may be pretrained.
         if self.features_extractor_class in (NatureCNN, CombinedExtractor):
             self.features_extractor.apply(partial(ActorCriticPolicy.init_weights, gain=2**0.5))
+        self.auto_scale, units = auto_scale, action_units(action_space) if auto_scale else None
+        self.action_units = None if units is None else ActionUnits(*units)
+        if auto_scale:
+            self.features_extractor = with_scaling(self.features_extractor, observation_space)
         self.action_dist = make_proba_distribution(action_space)
         # The number of means or logits that describe one distribution over actions.
         self.n_action_parameters = spaces.flatdim(action_space)
@@ -105,7 +113,7 @@ class StatefulPolicy(BasePolicy):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         shared = ("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs", "optimizer_class")
-        arguments = {name: getattr(self, name) for name in (*shared, "optimizer_kwargs")}
+        arguments = {name: getattr(self, name) for name in (*shared, "optimizer_kwargs", "auto_scale")}
         return super()._get_constructor_parameters() | arguments | self._own_arguments | {"lr_schedule": self._dummy_schedule}
 
     def features(self, obs: PyTorchObs) -> Tensor:
@@ -113,6 +121,8 @@ class StatefulPolicy(BasePolicy):
 
     def distribution(self, parameters: Tensor, log_std: Tensor | None) -> Distribution:
         """From (batch, n_action_parameters) means or logits. It holds until the next call."""
+        if self.action_units is not None and log_std is not None:
+            parameters, log_std = self.action_units(parameters), log_std + self.action_units.half_width.log()
         return self.action_dist.proba_distribution(parameters, *([] if log_std is None else [log_std]))
 
     @abstractmethod

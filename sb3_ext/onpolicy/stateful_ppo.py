@@ -22,6 +22,7 @@ from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack
 from sb3_ext.onpolicy.base import ExtOnPolicy
 from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, reset_state
+from sb3_ext.onpolicy.units import adapt_units
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ class StatefulPPO(ExtOnPolicy):
         require_booleans(self, "normalize_advantage")
 
     def _setup_model(self) -> None:
+        self._turn_on_scaling()
         super()._setup_model()
         self._state = self.policy.initial_state(self.n_envs)
 
@@ -199,6 +201,8 @@ class StatefulPPO(ExtOnPolicy):
                 self.policy.optimizer.step()
                 history.append(th.stack(list(figures.values())).detach())
             self._n_updates += 1
+        # Only after the update, which needs the policy to be the one that gathered the rollout.
+        adapt_units(self.policy, self._rollout.observations)
         for name, mean in zip(figures, th.stack(history).mean(0).tolist(), strict=True):
             self.logger.record(f"train/{name}", mean)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

@@ -63,7 +63,7 @@ class RainbowNetwork(QNetwork):
         hidden = self.extract_features(obs, self.features_extractor)
         for layer in self.q_net:
             hidden = layer.with_noise(hidden) if with_noise and isinstance(layer, NoisyLinear) else layer(hidden)
-        rows = hidden.view(len(hidden), -1, self.n_atoms)
+        rows = hidden.view(hidden.shape[0], -1, self.n_atoms)
         return dueling(rows) if self.dueling else rows
 
     def values(self, outputs: Tensor) -> Tensor:

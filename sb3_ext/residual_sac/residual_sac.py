@@ -16,11 +16,13 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext.common.arguments import arguments_for, require_between, require_integers
+from sb3_ext.common.feedback import ControllerBank, make_controller
 from sb3_ext.common.normalization import ObservationStatistics
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import refuse_shifted, stack
 from sb3_ext.offpolicy.base import ExtOffPolicy
 from sb3_ext.residual_sac.policies import ResidualCnnPolicy, ResidualMultiInputPolicy, ResidualPolicy
+from sb3_ext.residual_sac.stateful import BaseActionBuffer, DictBaseActionBuffer, StatefulController
 from sb3_ext.robotics.controllers import Controller, ControllerLike
 
 
@@ -30,7 +32,8 @@ class ResidualSAC(ExtOffPolicy, SAC):
     Any argument not listed here is SAC's.
 
     :param base_policy: A function from a batch of raw observations to actions, its dotted path, an SB3 model, or the path
-        of one, ending in ``.zip``. It is saved with this model.
+        of one, ending in ``.zip``. It is saved with this model. A controller with a ``reset`` method may have a state: each
+        environment gets a copy, which is called with one observation.
     :param residual_scale: The largest correction, as a share of half the range of each action.
     """
 
@@ -77,7 +80,10 @@ class ResidualSAC(ExtOffPolicy, SAC):
         _init_setup_model: bool = True,
     ) -> None:
         self.base_policy, self.residual_scale = base_policy, residual_scale
-        self._base: Controller | None = None
+        self._base: Any = None
+        # For a base with a state: its copies, and their actions for the environments' present observations.
+        self._bank: ControllerBank | None = None
+        self._pending = np.zeros(0)
         self._statistics = ObservationStatistics(None)
         super().__init__(**arguments_for(SAC, locals()))
 
@@ -92,6 +98,8 @@ class ResidualSAC(ExtOffPolicy, SAC):
 
     def _setup_model(self) -> None:
         self._base = self._base or self._checked_base()
+        if isinstance(self._base, StatefulController):
+            self._choose_buffer()
         if self.env is not None:
             self._statistics = ObservationStatistics(self._vec_normalize_env)
         given = self.policy_kwargs
@@ -105,15 +113,25 @@ class ResidualSAC(ExtOffPolicy, SAC):
         finally:
             vars(self)["policy_kwargs"] = given
 
-    def _checked_base(self) -> Controller:
+    def _choose_buffer(self) -> None:
+        own = DictBaseActionBuffer if isinstance(self.observation_space, spaces.Dict) else BaseActionBuffer
+        if self.n_steps > 1 or self.replay_buffer_class not in (None, own):
+            raise ValueError("A base_policy with a state needs n_steps=1, and no replay_buffer_class.")
+        self.replay_buffer_class = own
+
+    def _checked_base(self) -> Controller | StatefulController:
         if self.base_policy is None:
             raise ValueError("ResidualSAC needs a base_policy: a function, its dotted path, or a saved model's .zip file.")
         assert isinstance(self.action_space, spaces.Box)
-        base = Controller(self.base_policy, self.action_space.shape, "base_policy")
+        base: Any = Controller(self.base_policy, self.action_space.shape, "base_policy")
+        base.function = make_controller(base.function, "base_policy")
         space = copy.deepcopy(self.observation_space)
         space.seed(0)
-        # An odd size, so that a function of one observation cannot pass by luck.
-        base(stack([space.sample() for _ in range(13)]))
+        if hasattr(base.function, "reset"):
+            base = StatefulController(base.function, self.action_space.shape, space.sample())
+        else:
+            # An odd size, so that a function of one observation cannot pass by luck.
+            base(stack([space.sample() for _ in range(13)]))
         # The controller is what gets saved. This stays only as a record of where it came from.
         source = self.base_policy
         self.base_policy = (
@@ -132,11 +150,47 @@ class ResidualSAC(ExtOffPolicy, SAC):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        base = self.policy.actor.base_action(obs_as_tensor(self._last_obs, self.device)).cpu().numpy()  # type: ignore[arg-type]
-        base = base.reshape(n_envs, *self.policy.actor.base.shape)
+        obs, actor = obs_as_tensor(self._last_obs, self.device), self.policy.actor  # type: ignore[arg-type]
+        is_stateful = isinstance(self._base, StatefulController)
+        if is_stateful and self._bank is None:
+            self._bank = self._base.bank(n_envs)
+            self._pending = self._bank(self._last_obs if self._vec_normalize_env is None else self._last_original_obs)
+        flat_base = actor.scaled(self._pending) if is_stateful else actor.base_action(obs)
+        base = flat_base.cpu().numpy().reshape(n_envs, *actor.base.shape)
         if self.num_timesteps < learning_starts and self._n_updates == 0:
             actions = self.policy.unscale_action(base), base
+        elif is_stateful:
+            scaled = self.policy.act_on(obs, flat_base, deterministic=False)
+            scaled = scaled if action_noise is None else (scaled + action_noise()).clip(-1, 1)
+            actions = self.policy.unscale_action(scaled), scaled
         else:
             actions = super()._sample_action(0, action_noise, n_envs)
         self.logger.record("rollout/correction", float(np.abs(actions[1] - base).mean()))
         return actions
+
+    def _on_env_reset(self) -> None:
+        self._bank = None
+
+    def _store_transition(
+        self, replay_buffer: Any, action: Any, new_obs: Any, reward: Any, dones: np.ndarray, infos: Any
+    ) -> None:
+        if self._bank is not None:
+            finals = {
+                index: self._bank.ask(index, self._statistics.unnormalize(infos[index]["terminal_observation"]))
+                for index in np.flatnonzero(dones)
+                if "terminal_observation" in infos[index]
+            }
+            self._bank.reset(dones)
+            raw = new_obs if self._vec_normalize_env is None else self._vec_normalize_env.get_original_obs()
+            base, self._pending = self._pending, self._bank(raw)
+            next_base = np.stack([finals.get(index, own) for index, own in enumerate(self._pending)])  # type: ignore[call-overload]
+            scaled = (self.policy.actor.scaled(part).cpu().numpy() for part in (base, next_base))
+            action = np.hstack([action.reshape(len(base), -1), *scaled])
+        super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)
+
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        self.policy.actor.known = known = getattr(self.replay_buffer, "base_actions", [])
+        try:
+            super().train(gradient_steps, batch_size)
+        finally:
+            known.clear()

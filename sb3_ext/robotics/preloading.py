@@ -19,12 +19,7 @@ MAX_ROWS_FOR_STATISTICS = 10_000
 def _sequence(data: Demonstrations) -> tuple[Batch, np.ndarray, np.ndarray]:
     """The observations with each episode's final one in place, their ages, and each step's row among them."""
     ends, ages = data.ends, data.ages
-    finals = data.final_observations
-    if finals is None:
-        # A step that timed out is then left out. One that terminated is taken to have gone on as the step before it did.
-        last, before = take(data.observations, ends - 1), take(data.observations, ends - 1 - (ages[ends - 1] > 0))
-        finals = map_parts(lambda now, earlier: 2 * now - earlier if now.dtype.kind == "f" else now, last, before)
-    observations = map_parts(lambda steps, last: np.insert(steps, ends, last, 0), data.observations, finals)
+    observations = map_parts(lambda steps, last: np.insert(steps, ends, last, 0), data.observations, data.finals())
     return observations, np.insert(ages, ends, ages[ends - 1] + 1), np.arange(len(data)) + np.cumsum(ages == 0) - 1
 
 
@@ -54,7 +49,7 @@ def preload_demonstrations(
     data = load_demonstrations(demonstrations, env, exact_actions)
     if data.actions is None or buffer.action_space != model.action_space:
         raise ValueError(f"{name}: it lacks the actions that {type(model).__name__} stores, from {buffer.action_space}.")
-    is_kept = ~data.truncations | (data.final_observations is not None)
+    is_kept = data.has_outcome
     kept = np.flatnonzero(is_kept)
     n_rows = -(-len(kept) // buffer.n_envs)
     if len(kept) < min_steps or n_rows >= buffer.buffer_size:

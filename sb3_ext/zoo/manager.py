@@ -23,6 +23,7 @@ from sb3_ext.checkpoint import ResumableCallback, warm_start
 from sb3_ext.checkpoint.warm_starting import fixed_at_load, saved_beside
 from sb3_ext.common.run_summary import write_summary
 from sb3_ext.common.safeguards import safeguarded
+from sb3_ext.common.saved_models import saved_class
 from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.threads import training_threads
 from sb3_ext.zoo.hyperparams import checked, locate, read_entry
@@ -82,8 +83,13 @@ class ResumableManager(ExperimentManager):
         self._hyperparams_as_read = deepcopy(hyperparams)
         return hyperparams, OrderedDict(sorted(deepcopy(hyperparams).items()))
 
+    def _starts_from_clone(self) -> bool:
+        return self.continue_training and self.algo != "bc" and saved_class(self.trained_agent) == "BC"
+
     def _read_with_overrides(self) -> dict[str, Any]:
         first_run = params_folder_of(Path(self.trained_agent), self.env_name) if self.continue_training else None
+        if self._starts_from_clone():
+            first_run = None
         if first_run is not None and self._arguments.get("config") is None and (first_run / "config.yml").is_file():
             print(f"Keeping the hyperparameters and environment arguments of {first_run.parent}")
             hyperparams, env_kwargs = saved_settings(first_run)
@@ -134,7 +140,7 @@ class ResumableManager(ExperimentManager):
 
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
         statistics = saved_beside(self.trained_agent, "vecnormalize")
-        if bool(self.normalize) != (statistics is not None):
+        if bool(self.normalize) != (statistics is not None) and (statistics is not None or not self._starts_from_clone()):
             raise ValueError(
                 f"normalize cannot be {bool(self.normalize)}: {self.trained_agent} was saved "
                 f"{'with' if statistics else 'without'} VecNormalize statistics beside it."
@@ -145,7 +151,7 @@ class ResumableManager(ExperimentManager):
         if "exploration_initial_eps" not in (self.custom_hyperparams or {}):
             # In a file, it describes a first run. Given by name, it asks to explore again.
             dropped.add("exploration_initial_eps")
-        overrides = {name: value for name, value in hyperparams.items() if name not in dropped}
+        overrides = {name: value for name, value in hyperparams.items() if name not in dropped or self._starts_from_clone()}
         overrides |= {
             "seed": self.seed,
             "tensorboard_log": self.tensorboard_log,

@@ -13,7 +13,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.checkpoint.warm_starting import model_places, saved_beside
-from sb3_ext.common.saved_models import read_saved_attributes
+from sb3_ext.common.arguments import refuse_unknown
+from sb3_ext.common.safeguards import safeguarded
+from sb3_ext.common.saved_models import read_saved_attributes, saved_class
 
 
 def saved_flags(params_folder: Path) -> dict[str, Any]:
@@ -61,19 +63,40 @@ def playback_env(model_path: Path, env_id: str, seed: int, **env_kwargs: Any) ->
     return VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env
 
 
+def _algorithm(name: str) -> Any:
+    refuse_unknown([name], {*ALGORITHMS, *ALGOS}, "--algo")
+    return ALGORITHMS[name].cls if name in ALGORITHMS else ALGOS[name]
+
+
+def _run_settings(path: Path) -> Path | None:
+    folders = [path] if path.is_dir() else [place.parent for place in model_places(path)]
+    return next((file.parent for folder in folders for file in folder.glob("*/args.yml")), None)
+
+
+def belongs_to_run(path: Path) -> bool:
+    return path.is_dir() or _run_settings(path) is not None
+
+
+def load_alone(path: Path, algo: str | None) -> BaseAlgorithm:
+    """A model without its environment, on the CPU. One of ours says which class it is."""
+    saved_by = saved_class(path)
+    algo = next((row.name for row in ALGORITHMS.values() if row.class_name == saved_by), algo)
+    if algo is None:
+        raise ValueError(f"{path} is a stock model that does not say which algorithm saved it. Name that with --algo.")
+    return safeguarded(_algorithm(algo)).load(path, device="cpu")
+
+
 def load_run(path: Path, seed: int) -> tuple[BaseAlgorithm, VecEnv]:
     """A run's final model, or the one named, loaded to act; and its environment."""
-    folders = [path] if path.is_dir() else [place.parent for place in model_places(path)]
-    params_folder = next((file.parent for folder in folders for file in folder.glob("*/args.yml")), None)
+    params_folder = _run_settings(path)
     if params_folder is None or not path.exists():
         raise FileNotFoundError(f"{path} is not a Zoo run's folder, such as logs/sac/Pendulum-v1_1, nor a model in one.")
     model_path = path / f"{params_folder.name}.zip" if path.is_dir() else path
     if not model_path.is_file():
         raise FileNotFoundError(f"{path} has no final model. Finish the run, or name a model in it, such as best_model.zip.")
     flags = saved_flags(params_folder)
-    algorithm = ALGORITHMS[flags["algo"]].cls if flags["algo"] in ALGORITHMS else ALGOS[flags["algo"]]
     for module in flags.get("gym_packages") or ():
         importlib.import_module(module)
     env = playback_env(model_path, flags["env"], seed)
     # HER's buffer insists on an environment, and a stock algorithm would allocate its whole buffer.
-    return algorithm.load(model_path, env, custom_objects={"buffer_size": 1, "seed": seed}), env
+    return _algorithm(flags["algo"]).load(model_path, env, custom_objects={"buffer_size": 1, "seed": seed}), env

@@ -36,6 +36,19 @@ def _gail(trial: optuna.Trial) -> None:
     trial.suggest_categorical("reward_form", ["logit", "positive", "negative"])
 
 
+def _dac(trial: optuna.Trial) -> None:
+    trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
+    trial.suggest_categorical("gamma", [0.9, 0.95, 0.97, 0.99])
+    trial.suggest_float("discriminator_learning_rate", 1e-4, 1e-2, log=True)
+    trial.suggest_categorical("gradient_penalty", [0.1, 1.0, 10.0])
+    trial.suggest_float("cloning_coef", 0.1, 100, log=True)
+
+
+def _bc(trial: optuna.Trial) -> None:
+    trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
+    trial.suggest_categorical("batch_size", [32, 64, 128, 256])
+
+
 def _option_critic(trial: optuna.Trial) -> None:
     trial.suggest_float("learning_rate", 1e-4, 1e-2, log=True)
     trial.suggest_categorical("gamma", [0.95, 0.98, 0.99, 0.995])
@@ -97,6 +110,8 @@ _SPACES = {
     "hmbsac": _hmbsac,
     "mbsac": _mbsac,
     "gail": _gail,
+    "dac": _dac,
+    "bc": _bc,
     "option_critic": _option_critic,
     "option_ppo": _option_ppo,
     "feudal": _feudal,

@@ -1,0 +1,126 @@
+"""The base of the algorithms that train with the compiled SAC update."""
+
+import math
+from typing import Any, Literal
+
+import torch as th
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
+from torch import nn
+
+from sb3_ext.common.arguments import initial_ent_coef, require_between, require_integers
+from sb3_ext.offpolicy.adam import adam_state
+from sb3_ext.offpolicy.base import ExtOffPolicy
+from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, NOTICE, UpdateRunner
+from sb3_ext.offpolicy.update import Learner, Structure
+
+
+class CompiledSAC(ExtOffPolicy):
+    """It holds SAC's optimisers, and chooses whether to compile. The policy has stacked ``actor`` and ``critic`` networks."""
+
+    policy: Any
+    ent_coef: str | float
+    target_entropy: str | float
+    policy_delay: int
+    torch_compile: bool | Literal["auto"]
+    _runner: UpdateRunner | None = None
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        require_integers(self, 1, "buffer_size", "batch_size", "policy_delay")
+        for name in ("tau", "gamma"):
+            require_between(name, getattr(self, name), 0, 1)
+        initial_ent_coef(self.ent_coef)
+        if self.target_entropy != "auto":
+            require_between("target_entropy", self.target_entropy, -math.inf, math.inf)
+        if self.torch_compile not in (True, False, "auto"):
+            raise ValueError(f'torch_compile must be True, False or "auto", got {self.torch_compile!r}')
+
+    def _setup_optimizers(self, log_ent_coefs: list[nn.Parameter]) -> None:
+        self.actor, self.critic, rate = self.policy.actor, self.policy.critic, self.lr_schedule(1)
+        self.actor_optimizer = th.optim.Adam(self.actor.parameters(), rate)
+        self.critic_optimizer = th.optim.Adam(self.critic.parameters(), rate)
+        self.ent_coef_optimizer = th.optim.Adam(log_ent_coefs, rate)
+        self._reset_ent_coefs()
+        self._runner = None
+
+    def _optimizers(self) -> tuple[th.optim.Optimizer, ...]:
+        return self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer
+
+    def _reset_ent_coefs(self) -> None:
+        for log_ent_coef in self.ent_coef_optimizer.param_groups[0]["params"]:
+            log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
+
+    def _apply_overrides(self, previous: dict[str, Any]) -> None:
+        super()._apply_overrides(previous)
+        if previous.get("torch_compile", self.torch_compile) != self.torch_compile:
+            self._runner = None
+
+    def _override_ent_coef(self, previous: str | float) -> None:
+        if self.ent_coef not in (previous, "auto") or (self.ent_coef == "auto" and previous == 0):
+            self._reset_ent_coefs()
+
+    def _override_target_entropy(self) -> None:
+        """Each update reads it anew."""
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        if self._runner is not None and not self._runner.compiled:
+            # This run may be long enough to compile where the last was not.
+            self._runner = None
+        return super()._setup_learn(*args, **kwargs)
+
+    def _updates_ahead(self) -> float:
+        assert isinstance(self.train_freq, TrainFreq)
+        steps_per_round = self.n_envs * self.train_freq.frequency
+        if self.train_freq.unit == TrainFrequencyUnit.EPISODE:
+            steps_per_round = max(self.num_timesteps - self._num_timesteps_at_start, 1)
+        return (self._total_timesteps - self.num_timesteps) * self._updates_due(steps_per_round) / steps_per_round
+
+    def _least_updates_to_compile(self) -> float:
+        return MIN_UPDATES_TO_COMPILE
+
+    def _choose_runner(self, n_updates: float) -> None:
+        is_worth_it = n_updates >= self._least_updates_to_compile()
+        self._restore_runner(compiled := is_worth_it if self.torch_compile == "auto" else bool(self.torch_compile))
+        self.logger.info(f"torch_compile={self.torch_compile!r}: {NOTICE if compiled else 'running eagerly'}")
+
+    def _update_runner(self) -> UpdateRunner:
+        if self._runner is None:
+            self._choose_runner(self._updates_ahead())
+        assert self._runner is not None
+        return self._runner
+
+    def _is_compiled(self) -> bool | None:
+        """For a checkpoint, since compiled and eager updates round differently."""
+        return None if self._runner is None else self._runner.compiled
+
+    def _restore_runner(self, compiled: bool | None) -> None:
+        self._runner = None if compiled is None else UpdateRunner(compiled, self.torch_compile != "auto", self.device)
+
+    def _structure(self) -> Structure:
+        policy = self.policy
+        target_entropy = float(-policy.action_dim if self.target_entropy == "auto" else self.target_entropy)
+        learn_ent_coef = str(self.ent_coef).startswith("auto")
+        return Structure(
+            policy.actor.function, policy.critic.function, policy.action_dim, self.tau, target_entropy, learn_ent_coef
+        )
+
+    def _learner(self) -> tuple[Structure, Learner]:
+        structure = self._structure()
+        if not structure.learn_ent_coef:
+            self._reset_ent_coefs()
+        actor, critic, ent_coef = map(adam_state, self._optimizers())
+        targets = [weight.detach() for weight in self.policy.critic_target.parameters()]
+        return structure, Learner(actor, critic, ent_coef, targets)
+
+    def _log_updates(self, loss_sums: list[float], n_critic_steps: int, n_actor_steps: int, learn_ent_coef: bool) -> None:
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self.logger.record("train/compiled", int(self._update_runner().compiled))
+        self.logger.record("train/ent_coef", math.exp(self.policy.log_ent_coef.item()))
+        self.logger.record("train/critic_loss", loss_sums[0] / n_critic_steps)
+        if n_actor_steps > 0:
+            self.logger.record("train/actor_loss", loss_sums[1] / n_actor_steps)
+            if learn_ent_coef:
+                self.logger.record("train/ent_coef_loss", loss_sums[2] / n_actor_steps)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "actor", "critic", "_runner"]
