@@ -25,11 +25,15 @@ MAX_PANELS = 12
 
 @dataclass(frozen=True)
 class ViewOptions:
-    """What the user asked ``sb3-ext inspect`` for."""
+    """What the user asked ``sb3-ext inspect`` for.
+
+    :param episodes: Demonstrations to hold a world model against, in place of fresh episodes.
+    """
 
     out: Path
     n_episodes: int = 5
     feature_names: list[str] | None = None
+    episodes: Any = None
 
     def names(self, size: int) -> list[str]:
         """A name for each of an observation's ``size`` numbers."""

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     from sb3_ext.experiments import reports
     from sb3_ext.experiments.results import read_results, write_results
 
-    results = [result for path in args.logs for result in read_results(path)]
+    results = read_results(*args.logs)
     header, *rows = reports.table(results, args.statistic, args.metric, args.threshold, args.after)
     if args.markdown:
         print(reports.markdown([header, *rows]), end="")

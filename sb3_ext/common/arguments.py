@@ -72,7 +72,7 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> No
     known = sorted(known)
     for name in names:
         if name not in known:
-            nearest = difflib.get_close_matches(str(name), known, n=1)
+            nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.7)
             advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(known)}."
             raise ValueError(f"{owner} has no {name!r}. {advice}")
 

@@ -1,11 +1,18 @@
 """The base of every algorithm here: saved models carry a format version, and settings take schedules."""
 
+import copy
+import inspect
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
+from sb3_ext.common.copying import forget_distributions
+from sb3_ext.common.final_observations import copy_final_observations
 from sb3_ext.common.overrides import Adjustable, refuse_changes
 from sb3_ext.common.safeguards import Safeguards
 from sb3_ext.common.saved_models import ModelPath, read_saved_attributes, same_setting
@@ -27,6 +34,23 @@ class ExtAlgorithm(Adjustable, Safeguards):
 
     # For each format, the attributes that it brought in, with the values that keep an older model as it was.
     _before_format: ClassVar[dict[int, dict[str, Any]]] = {}
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        copy_final_observations(wrapped := Safeguards._wrap_env(env, verbose, monitor_wrapper))
+        return wrapped
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """The copy shares the logger, which holds open files."""
+        memo |= {id(value): value for value in vars(self).values() if isinstance(value, Logger)}
+        forget_distributions(self.policy)
+        twin = memo[id(self)] = object.__new__(type(self))
+        # A method that is patched onto this model, as by ``ResumableCallback``, would go on acting on this model.
+        own = {name: value for name, value in vars(self).items() if not inspect.isfunction(getattr(type(self), name, None))}
+        # The last rollout has been learned from, and may be held by a callback with all that that has seen.
+        own.pop("_rollout", None)
+        vars(twin).update(copy.deepcopy(own, memo))
+        return twin
 
     def _setup_lr_schedule(self) -> None:
         self.lr_schedule = FloatSchedule(make_schedule(self.learning_rate, "learning_rate"))

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_ext.common.final_observations import shaped
+
 
 class NonFiniteError(ValueError):
     """The environment returned NaN or infinity."""
@@ -23,7 +25,8 @@ class FiniteGuard(BaseCallback):
         self._check("observation", self.locals["new_obs"])
         self._check("reward", self.locals["rewards"])
         for info in self.locals["infos"]:
-            if "terminal_observation" in info:
+            if info.get("terminal_observation") is not None:
+                info["terminal_observation"] = shaped(info["terminal_observation"], self.model.observation_space)
                 self._check("final observation", info["terminal_observation"])
         return True
 

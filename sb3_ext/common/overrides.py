@@ -7,7 +7,8 @@ import difflib
 import functools
 import warnings
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
 import torch as th
@@ -18,7 +19,7 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.common.arguments import constructor_parameters, plain_numbers, refuse_unknown, require_count
 from sb3_ext.common.normalization import normalizes_observations
-from sb3_ext.common.saved_models import ModelPath, pickled_names, read_saved_attributes, same_setting
+from sb3_ext.common.saved_models import ModelPath, model_file, pickled_names, read_saved_attributes, same_setting
 
 SelfAdjustable = TypeVar("SelfAdjustable", bound="Adjustable")
 
@@ -35,8 +36,17 @@ def _attribute(name: str) -> str:
     return "_stats_window_size" if name == "stats_window_size" else name
 
 
+def _plain(name: str, value: Any) -> Any:
+    if not name.endswith("_kwargs") or value is None:
+        return plain_numbers(value)
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name} must be a dict, got {value!r}. Only the Zoo's files take it as text.")
+    # A copy, since SB3 writes into it.
+    return plain_numbers(dict(value))
+
+
 def _cleaned(name: str, value: Any) -> Any:
-    return {} if value is None and name.endswith("_kwargs") else plain_numbers(value)
+    return _plain(name, {} if value is None and name.endswith("_kwargs") else value)
 
 
 def _is_unchanged(given: Any, kept: Any) -> bool:
@@ -104,11 +114,25 @@ class Adjustable(BaseAlgorithm):
         vars(self)["_building"] = True
         try:
             self._check_settings()
-            super()._setup_model()  # type: ignore[safe-super]
+            with self._building_policy():
+                super()._setup_model()  # type: ignore[safe-super]
         finally:
             del vars(self)["_building"]
 
+    @contextmanager
+    def _building_policy(self) -> Iterator[None]:
+        """Policies pass their arguments on in many ways, so only the error tells which one none of them took."""
+        try:
+            yield
+        except TypeError as error:
+            unknown = [name for name in self.policy_kwargs if f"unexpected keyword argument {name!r}" in str(error)]
+            known = constructor_parameters(self.policy_class).keys() - {"observation_space", "action_space", "lr_schedule"}
+            refuse_unknown(unknown, known, "policy_kwargs")
+            raise
+
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "policy_class" and isinstance(value, th.nn.Module):
+            raise ValueError(f"policy must be a name or a class, such as {type(value).__name__}, not a built policy.")
         if name not in _setting_names(type(self)):
             super().__setattr__(name, value)
         elif "policy" in vars(self) and "_building" not in vars(self):
@@ -117,7 +141,7 @@ class Adjustable(BaseAlgorithm):
                 raise ValueError(f"{name} cannot change once the buffer exists. Save the model, and pass {name} to load.")
             self._override({name: value})
         else:
-            super().__setattr__(name, plain_numbers(value))
+            super().__setattr__(name, _plain(name, value))
 
     def _override(self, overrides: dict[str, Any], previous: dict[str, Any] | None = None) -> None:
         """Give settings new values. If one is refused, all stay as they were.
@@ -178,6 +202,7 @@ class Adjustable(BaseAlgorithm):
     ) -> SelfAdjustable:
         """As in SB3, but each keyword argument, and each setting in ``custom_objects``, takes effect or is refused by name."""
         refuse_unknown(kwargs, cls._settings(), cls.__name__)
+        path = model_file(path)
         custom_objects, pickled = custom_objects or {}, pickled_names(path)
         # What is not a plain setting may be there to stand in for an object that can no longer be unpickled.
         stand_ins = {name: value for name, value in custom_objects.items() if name in pickled or name not in cls._settings()}

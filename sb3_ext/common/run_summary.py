@@ -20,7 +20,11 @@ def read_summary(run_folder: Path) -> dict[str, Any] | None:
     path = run_folder / SUMMARY_NAME
     if not path.is_file():
         return None
-    summary = json.loads(path.read_bytes())
-    if summary["format"] > SUMMARY_FORMAT:
+    try:
+        summary = json.loads(path.read_bytes())
+        is_newer = summary["format"] > SUMMARY_FORMAT
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged ({error}). Delete it, and sb3-ext resume writes it anew.") from error
+    if is_newer:
         raise ValueError(f"{path} has format {summary['format']}: upgrade sb3-ext to read it.")
     return summary

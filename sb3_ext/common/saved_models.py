@@ -12,8 +12,14 @@ from stable_baselines3.common.save_util import json_to_data, open_path
 ModelPath = str | Path | io.BufferedIOBase
 
 
+def model_file(path: ModelPath) -> ModelPath:
+    """The file that ``save(path)`` wrote. SB3 would stop at a folder of that name."""
+    is_hidden = isinstance(path, str | Path) and Path(path).is_dir() and Path(f"{Path(path)}.zip").is_file()
+    return f"{Path(path)}.zip" if is_hidden else path  # type: ignore[arg-type]
+
+
 def _read_data(path: ModelPath) -> str:
-    file = open_path(path, "r", suffix="zip")
+    file = open_path(model_file(path), "r", suffix="zip")
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.read("data").decode()

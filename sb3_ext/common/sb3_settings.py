@@ -14,6 +14,7 @@ from sb3_ext.common.arguments import initial_ent_coef
 from sb3_ext.common.overrides import Adjustable
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import make_schedule
+from sb3_ext.common.spaces import parts
 from sb3_ext.common.stopping import is_learning
 
 EPSILON_SETTINGS = {"exploration_initial_eps", "exploration_final_eps", "exploration_fraction"}
@@ -114,7 +115,19 @@ class AdjustableOffPolicy(Adjustable, OffPolicyAlgorithm):
             noise = VectorizedActionNoise(noise, self.n_envs)
         vars(self)["action_noise"] = noise
 
+    def _check_normalizer(self) -> None:
+        """SB3 fills the buffer with what ``VecNormalize`` was given, and so with nothing that a later wrapper did."""
+        if self._vec_normalize_env is not None:
+            spaces = self._vec_normalize_env.observation_space, self.observation_space
+            inner, outer = ([part.shape for part in parts(space).values()] for space in spaces)
+            if inner != outer:
+                raise ValueError(
+                    "An off-policy algorithm cannot use VecNormalize (normalize) beneath frame stacking (frame_stack) or "
+                    "VecTransposeImage. Put VecNormalize outermost, or leave it out."
+                )
+
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_normalizer()
         self._fit_action_noise()
         result = super()._setup_learn(*args, **kwargs)
         self._explores_anew = False

@@ -51,8 +51,16 @@ def stack(items: list[Batch]) -> Batch:
 
 
 def refuse_shifted(owner: object, *given: spaces.Space) -> None:
-    """SB3's policies count categories from 0, whatever the space says."""
+    """Refuse what SB3's policies get wrong. They count categories from 0, and fail in training on two other shapes.
+
+    :param given: The observation space first.
+    """
+    for space in parts(given[0]).values():
+        if isinstance(space, spaces.Box) and space.shape == ():
+            raise ValueError(f"{type(owner).__name__} only supports observations with an axis. Give {space} the shape (1,).")
     for space in (part for whole in given for part in parts(whole).values()):
+        if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim != 1:
+            raise ValueError(f"{type(owner).__name__} only supports a MultiDiscrete with one axis. Flatten {space}.")
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start != 0):
             raise ValueError(f"{type(owner).__name__} only supports discrete spaces that start at 0, got {space}.")
 

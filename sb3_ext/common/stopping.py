@@ -9,6 +9,8 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from sb3_ext.common.copying import forget_distributions
+
 
 def is_learning(model: object, frame: FrameType | None = None) -> bool:
     """Whether ``model.learn`` is among the callers. A flag could not tell, since SB3 has no hook for an exception."""
@@ -39,7 +41,7 @@ def finish_step(model: Any, step: dict[str, Any]) -> None:
 
 
 class StepFinisher(BaseCallback):
-    """Calls ``finish_step`` if training ends inside a rollout."""
+    """Calls ``finish_step`` if training ends inside a rollout, and leaves a policy that can be copied."""
 
     _in_rollout = False
 
@@ -55,6 +57,7 @@ class StepFinisher(BaseCallback):
     def _on_training_end(self) -> None:
         if self._in_rollout:
             finish_step(self.model, self.locals)
+        forget_distributions(self.model.policy)
 
     def get_checkpoint_state(self) -> None:
         """A resume never starts inside a rollout."""

@@ -51,12 +51,16 @@ def command(job: Job, log_folder: Path, sweep_folder: Path) -> list[str]:
     return ["train", *defaults, "-f", str(folder), "-tb", str(folder / "tensorboard"), *job.flags(sweep_folder)]
 
 
-def start(job: Job, log_folder: Path, sweep_folder: Path) -> "subprocess.Popen[bytes]":
-    """Start the job in a process of its own, which stops with a checkpoint if this one dies."""
+def start(job: Job, log_folder: Path, sweep_folder: Path, working_folder: Path | None = None) -> "subprocess.Popen[bytes]":
+    """Start the job in a process of its own, which stops with a checkpoint if this one dies.
+
+    :param working_folder: Where the user's relative paths and modules are, if not here.
+    """
     arguments = command(job, log_folder, sweep_folder)
     with (log_folder / job.name / OUTPUT_NAME).open("ab") as output:
         return subprocess.Popen(
             [sys.executable, "-m", "sb3_ext.cli", "--stop-with-stdin", *arguments],
+            cwd=working_folder,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,

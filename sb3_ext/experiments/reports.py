@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sb3_ext.experiments.results import Result, common_curves, grouped
-from sb3_ext.experiments.statistics import bootstrap_interval, centre, steps_to_threshold
+from sb3_ext.experiments.statistics import centre, spread, spread_name, steps_to_threshold
 
 
 def _number(value: float | np.ndarray) -> str:
@@ -29,7 +29,11 @@ def table(
     results: list[Result], statistic: str, metric: str, threshold: float | None = None, after: int = 0
 ) -> list[list[str]]:
     """A header, then a row per environment and label, at the last step where all its seeds were evaluated."""
-    rows = [["Environment", "Run", "Step", f"{metric.capitalize()} per seed", f"{statistic} [95% interval]", "Seconds"]]
+    counts = [len(runs) for labels in grouped(results).values() for runs in labels.values()]
+    kinds = sorted({spread_name(count) for count in counts if count > 1}) or ["range"]
+    rows = [
+        ["Environment", "Run", "Step", f"{metric.capitalize()} per seed", f"{statistic} [{' or '.join(kinds)}]", "Seconds"]
+    ]
     if threshold is not None:
         rows[0].append(f"Steps to {threshold:g}" + f" after {after:,}" * (after > 0))
     for env, labels in grouped(results).items():
@@ -38,7 +42,8 @@ def table(
             final = returns[:, -1]
             summary = _number(centre(final, statistic))
             if len(runs) > 1:
-                summary += " [{}, {}]".format(*map(_number, bootstrap_interval(final, statistic)))
+                summary += " [{}, {}]".format(*map(_number, spread(final, statistic)))
+                summary += f" ({spread_name(len(runs))})" * (len(kinds) > 1)
             seconds = [run.seconds for run in runs if run.seconds is not None]
             wall_time = _number(float(np.median(seconds))) if seconds else ""
             rows.append([env, label, f"{steps[-1]:,}", " / ".join(map(_number, final)), summary, wall_time])
@@ -48,12 +53,18 @@ def table(
 
 
 def markdown(rows: list[list[str]]) -> str:
-    escaped = [[re.sub(r"([\\|<*`]|\](?=\())", r"\\\1", cell) for cell in row] for row in rows]
+    escaped = [
+        [re.sub(r"([\\|<*`$&~]|\](?=\()|\b_|_\b)", r"\\\1", " ".join(cell.splitlines())) for cell in row] for row in rows
+    ]
     return "".join(f"| {' | '.join(row)} |\n" for row in (escaped[0], ["---"] * len(rows[0]), *escaped[1:]))
 
 
+def _as_text(label: str) -> str:
+    return label.replace("$", r"\$")
+
+
 def draw_curves(results: list[Result], statistic: str, metric: str, path: Path) -> None:
-    """A panel per environment: the statistic over seeds, inside its bootstrap interval."""
+    """A panel per environment: the statistic over seeds, inside their range or its interval."""
     groups = grouped(results)
     colours = {label: f"C{i}" for i, label in enumerate(sorted({result.label for result in results}))}
     n_columns = min(len(groups), 3)
@@ -63,9 +74,17 @@ def draw_curves(results: list[Result], statistic: str, metric: str, path: Path) 
         axes = figure.add_subplot(n_rows, n_columns, index)
         for label, runs in labels.items():
             steps, returns = common_curves(runs, metric)
-            axes.plot(steps, centre(returns, statistic), ".-", color=colours[label], label=f"{label} (n={len(runs)})")
-            axes.fill_between(steps, *bootstrap_interval(returns, statistic), color=colours[label], alpha=0.15, linewidth=0)
-        axes.set(title=env, xlabel="Environment steps", ylabel=f"Evaluation {metric} ({statistic})")
+            band = f", {spread_name(len(runs))}" * (len(runs) > 1)
+            # The space keeps a label that begins with an underscore in the legend.
+            axes.plot(
+                steps,
+                centre(returns, statistic),
+                ".-",
+                color=colours[label],
+                label=" " + _as_text(f"{label} (n={len(runs)}{band})"),
+            )
+            axes.fill_between(steps, *spread(returns, statistic), color=colours[label], alpha=0.15, linewidth=0)
+        axes.set(title=_as_text(env), xlabel="Environment steps", ylabel=f"Evaluation {metric} ({statistic})")
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     path.parent.mkdir(parents=True, exist_ok=True)

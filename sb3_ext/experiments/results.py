@@ -5,13 +5,14 @@ import os
 import warnings
 import zipfile
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.run_summary import read_summary
+from sb3_ext.experiments.run_settings import Settings, distinctions, read_settings
 from sb3_ext.experiments.sweep_file import JOB_NAME
 
 RESULTS_FORMAT = 1
@@ -43,13 +44,47 @@ class Result:
         return curve
 
 
-def read_results(path: Path) -> list[Result]:
-    """From a results file, or from every finished run below a folder."""
-    if path.is_dir():
-        found = [_read_run(folder) for folder in _run_folders(path.absolute())]
-        if not any(found):
-            raise ValueError(f"{path} holds no finished run with an evaluations.npz. Train with --eval-freq to get one.")
-        return [result for result in found if result is not None]
+def read_results(path: Path, *more: Path) -> list[Result]:
+    """From results files, or from every finished run below folders.
+
+    A run counts once, however many of them lead to it. Runs that differ in more than their seed get different labels.
+    """
+    alike: dict[tuple[str, str], list[tuple[Result, Settings]]] = defaultdict(list)
+    folders: set[Path] = set()
+    for source in (path, *more):
+        runs = _read_folder(source, folders) if source.is_dir() else _with_lengths(_read_file(source))
+        earlier = {key: [result for result, _ in found] for key, found in alike.items()}
+        for result, settings in runs:
+            if result not in earlier.get((result.env, result.label), ()):
+                alike[result.env, result.label].append((result, settings))
+    return [
+        replace(result, variant=f"{result.variant} {label}".strip())
+        for found in alike.values()
+        for (result, _), label in zip(found, distinctions([settings for _, settings in found]), strict=True)
+    ]
+
+
+def _read_folder(path: Path, seen: set[Path]) -> list[tuple[Result, Settings]]:
+    folders = _run_folders(path.absolute())
+    new = [folder for folder in folders if folder.resolve() not in seen]
+    seen.update(folder.resolve() for folder in new)
+    found = [run for folder in new if (run := _read_run(folder)) is not None]
+    if not found and len(new) == len(folders):
+        raise ValueError(f"{path} holds no finished run with an evaluations.npz. Train with --eval-freq to get one.")
+    return found
+
+
+def _with_lengths(results: list[Result]) -> list[tuple[Result, Settings]]:
+    """A file's labels tell its own runs apart. Their length is all that is left to tell them from another source's."""
+    last = {
+        (env, label): max(run.timesteps[-1] for run in runs)
+        for env, labels in grouped(results).items()
+        for label, runs in labels.items()
+    }
+    return [(result, {"n_timesteps": str(last[result.env, result.label])}) for result in results]
+
+
+def _read_file(path: Path) -> list[Result]:
     try:
         content = json.loads(path.read_bytes())
         if content["format"] > RESULTS_FORMAT:
@@ -74,7 +109,11 @@ def _run_folders(root: Path) -> list[Path]:
     return sorted(found)
 
 
-def _read_run(folder: Path) -> Result | None:
+def _rounded(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.6g}") for value in values]
+
+
+def _read_run(folder: Path) -> tuple[Result, Settings] | None:
     summary = read_summary(folder)
     if summary is None:
         models = [model for model in folder.glob("*.zip") if folder.name.startswith(f"{model.stem}_")]
@@ -85,7 +124,7 @@ def _read_run(folder: Path) -> Result | None:
     job = folder.parent.parent / JOB_NAME
     try:
         with np.load(folder / "evaluations.npz") as evaluations:
-            timesteps, returns = evaluations["timesteps"].tolist(), evaluations["results"].mean(1).round(3).tolist()
+            timesteps, returns = evaluations["timesteps"].tolist(), _rounded(evaluations["results"].mean(1))
             others = [
                 evaluations[name].mean(1).round(digits).tolist() if name in evaluations else None
                 for name, digits in (("ep_lengths", 1), ("successes", 3))
@@ -93,7 +132,8 @@ def _read_run(folder: Path) -> Result | None:
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{folder / 'evaluations.npz'} is damaged: {error}") from error
     variant = json.loads(job.read_bytes())["variant"] if job.is_file() else ""
-    return Result(summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns, *others)
+    result = Result(summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns, *others)
+    return result, read_settings(folder, summary)
 
 
 def write_results(results: list[Result], path: Path) -> None:

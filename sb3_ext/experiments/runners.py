@@ -1,5 +1,6 @@
 """Runs a sweep's jobs in local processes or on a Ray cluster. Both yield each job as it ends, with its failure if any."""
 
+import contextlib
 import os
 import subprocess
 import time
@@ -37,31 +38,42 @@ def run_locally(todo: list[Job], log_folder: Path, sweep_folder: Path, n_jobs: i
             process.wait()
 
 
-def _ray_task(job: Job, log_folder: Path, sweep_folder: Path) -> str | None:
+def _ray_task(job: Job, log_folder: Path, sweep_folder: Path, working_folder: Path) -> str | None:
     from filelock import FileLock
 
     checkpoints = jobs.run_folder(job, log_folder) / "checkpoints"
     if checkpoints.is_dir():
         with FileLock(checkpoints / ".lock", timeout=HANDOVER_SECONDS):
             pass
-    process = jobs.start(job, log_folder, sweep_folder)
-    if process.wait() < 0:
+    process = jobs.start(job, log_folder, sweep_folder, working_folder)
+    try:
+        # Ray cancels a task by a KeyboardInterrupt, which a blocking wait would not notice.
+        while process.poll() is None:
+            time.sleep(0.2)
+    except KeyboardInterrupt:
+        process.terminate()
+        while process.poll() is None:
+            with contextlib.suppress(KeyboardInterrupt):
+                time.sleep(0.2)
+        raise
+    if process.returncode < 0:
         # Killed from outside, as by a node that runs out of memory. Ray tries again, from the checkpoint.
         raise ChildProcessError(jobs.failure(job, log_folder, process.returncode))
     return jobs.failure(job, log_folder, process.returncode)
 
 
 def run_on_ray(todo: list[Job], log_folder: Path, sweep_folder: Path, address: str) -> Outcomes:
-    """Each job takes one CPU. Every node needs this package, and the two folders at the same paths."""
+    """Each job takes one CPU. Every node needs this package, and the two folders and the working folder at the same paths."""
     if address == "local":
         # Ray would start a cluster with its defaults, which query the cloud providers' metadata services.
         raise ValueError("--ray needs the address of a running cluster. To run on this machine, use --jobs.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = import_extra("ray", "ray")
     ray.init(address=address, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+    running = {}
     try:
         task = ray.remote(num_cpus=1, max_retries=RAY_RETRIES, retry_exceptions=[ChildProcessError])(_ray_task)
-        running = {task.remote(job, log_folder, sweep_folder): job for job in todo}
+        running = {task.remote(job, log_folder, sweep_folder, Path.cwd()): job for job in todo}
         while running:
             [ended], _ = ray.wait(list(running))
             try:
@@ -70,4 +82,9 @@ def run_on_ray(todo: list[Job], log_folder: Path, sweep_folder: Path, address: s
                 failure = str(error).strip().rpartition("\n")[2]
             yield running.pop(ended), failure
     finally:
+        # Once this process has left, Ray kills its workers and their children, so the jobs must save first.
+        for reference in running:
+            ray.cancel(reference)
+        if running:
+            ray.wait(list(running), num_returns=len(running), timeout=HANDOVER_SECONDS)
         ray.shutdown()

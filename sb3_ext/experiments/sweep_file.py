@@ -49,7 +49,7 @@ class Job:
             if name in _MAPPINGS:
                 # The Zoo evaluates each value as Python, so text goes in quoted and stays text.
                 words = [f"{key}:{_literal(item)}" for key, item in value.items()]
-            elif name == "conf_file" and value.endswith((".yml", ".yaml", ".py")):
+            elif name == "conf_file" and value.lower().endswith((".yml", ".yaml", ".py")):
                 words = [str(sweep_folder / value)]
             else:
                 words = [str(item) for item in _as_list(value)]
@@ -59,7 +59,7 @@ class Job:
 
 def read_jobs(path: Path) -> list[Job]:
     """Every variant × environment × algorithm × seed, with each seed of them all before the next seed."""
-    content = read_mapping(path)
+    content = read_mapping(path, names_under="variants")
     try:
         refuse_unknown(content, (*_AXES, *_SETTINGS, "variants"), "A sweep")
         variants = _mapping(content.pop("variants", None), "variants") or {"": {}}

@@ -14,6 +14,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
 
+from sb3_ext.common.copying import forget_distributions
 from sb3_ext.common.extras import import_extra
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.normalization import ObservationStatistics, normalizes_observations
@@ -97,7 +98,8 @@ def export_onnx(model: BaseAlgorithm, path: str | Path, vec_normalize: VecNormal
     normalizer = normalizer or model.get_vec_normalize_env()
     if getattr(model, "_expects_normalized_obs", False) and not normalizes_observations(normalizer):
         raise ValueError("This policy was trained on normalised observations. Pass their statistics as vec_normalize.")
-    policy = _copy_on_cpu(model.policy)
+    forget_distributions(model.policy)
+    policy = copy.deepcopy(model.policy).to("cpu").requires_grad_(False)
     found, transposed = _input_spaces(model)
     module = Deployed(policy, ObservationStatistics(normalizer), transposed).eval()
     inputs = [th.as_tensor(batch) for batch in _samples(found, module.statistics, TRACED_BATCH, 0)]
@@ -121,10 +123,3 @@ def export_onnx(model: BaseAlgorithm, path: str | Path, vec_normalize: VecNormal
     _check(content := graph.SerializeToString(), module, found, names)
     with atomic_write(Path(path)) as file:
         file.write(content)
-
-
-def _copy_on_cpu(policy: Any) -> Any:
-    """A distribution may still hold tensors from the last update, which cannot be deep-copied, so they are shared."""
-    owners = [getattr(module, "action_dist", None) for module in policy.modules()]
-    shared = [value for owner in owners if owner is not None for value in vars(owner).values()]
-    return copy.deepcopy(policy, {id(value): value for value in shared}).to("cpu").requires_grad_(False)

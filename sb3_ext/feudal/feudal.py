@@ -118,7 +118,10 @@ class Feudal(StatefulPPO):
         self.logger.record("feudal/shuffled_cosine", losses.shuffled_cosine(directions, goals).item())
         self.logger.record("feudal/intrinsic_reward", intrinsic.mean().item())
         worker = estimates[..., 0] + self.intrinsic_coef * estimates[..., 1]
-        return Targets(worker, estimates[..., 2], estimates + record["values"], direction, is_known, cosine)
+        returns, bonus = estimates + record["values"], rollout.advantage_bonus
+        for column in (0, 2):
+            returns[..., column] += rollout.return_bonus
+        return Targets(worker + bonus, estimates[..., 2] + bonus, returns, direction, is_known, cosine)
 
     def _losses(self, rollout: Rollout, targets: Targets, envs: Tensor) -> dict[str, Tensor]:
         def flat(sequence: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sb3_ext.common import playing
 from sb3_ext.common.normalization import ObservationStatistics
-from sb3_ext.common.spaces import concatenate
+from sb3_ext.common.spaces import SpacesOnly, concatenate, map_parts, parts
+from sb3_ext.demonstrations.loading import DemonstrationsLike, describe, load_demonstrations
 from sb3_ext.hmbsac.mbsac import MBSAC
 from sb3_ext.hmbsac.model import losses
 from sb3_ext.viewing import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
@@ -28,7 +29,12 @@ class Episode(NamedTuple):
 def figures(model: MBSAC, options: ViewOptions) -> dict[str, Figure]:
     if model.world_model.n_fits == 0:
         raise ValueError("This agent has never fitted its model, so there is nothing to show.")
-    episodes = [play(model) for _ in range(options.n_episodes)]
+    if options.episodes is not None:
+        episodes = _logged(model, options.episodes)[: options.n_episodes]
+    elif model.env is None:
+        raise ValueError("Name an environment to play with --env, or held-out logs with --demonstrations.")
+    else:
+        episodes = [play(model) for _ in range(options.n_episodes)]
     return {
         "calibration": _calibration(model, episodes),
         "rollout_error": _rollout_error(model, episodes),
@@ -94,18 +100,38 @@ def _rollout_error(model: MBSAC, episodes: list[Episode]) -> Figure:
 
 
 def _trajectories(model: MBSAC, episode: Episode, options: ViewOptions) -> Figure:
-    n_steps = min(4 * HORIZON, len(episode.action))
-    actions = episode.action[:n_steps, None].split(HORIZON)
-    pieces = [replay(model, episode.obs[i * HORIZON, None], piece) for i, piece in enumerate(actions)]
+    n_steps, policy = min(4 * HORIZON, len(episode.action)), model.policy
+    actions = policy.unscale_action(episode.action[:n_steps].cpu().numpy().reshape(n_steps, *policy.action_space.shape))
+    bands = []
+    for first in range(0, n_steps, HORIZON):
+        start = map_parts(lambda part: part[0].cpu().numpy(), policy.layout.unflatten(episode.obs[first, None]))
+        particles = model.simulate(start, actions[first : first + HORIZON]).observations
+        flat = np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts(particles).values()], axis=2)
+        bands.append((first + 1 + np.arange(flat.shape[1]), np.quantile(flat, [0.025, 0.5, 0.975], axis=0)))
     names = options.names(episode.obs.shape[1])[:MAX_PANELS]
     figure, all_axes = panels(len(names))
     for dim, (axes, name) in enumerate(zip(all_axes, names, strict=True)):
         axes.plot(episode.obs[: n_steps + 1, dim].cpu(), "k")
-        for i, (states, deviation) in enumerate(pieces):
-            steps, mean, spread = i * HORIZON + np.arange(len(states)), states[:, 0, dim].cpu(), 2 * deviation[:, 0, dim].cpu()
-            axes.plot(steps, mean, "C1--")
-            axes.fill_between(steps, mean - spread, mean + spread, color="C1", alpha=0.25, linewidth=0)
+        for steps, (low, median, high) in bands:
+            axes.plot(steps, median[:, dim], "C1--")
+            axes.fill_between(steps, low[:, dim], high[:, dim], color="C1", alpha=0.25, linewidth=0)
         axes.set_title(name, parse_math=False)
         axes.set_xlabel("Step")
-    figure.suptitle(f"Real (black) and imagined ± 2σ (orange), restarted from the real state every {HORIZON} steps")
+    figure.suptitle(f"Real (black) and the 95% band of the particles (orange), restarted every {HORIZON} steps")
     return figure
+
+
+def _logged(model: MBSAC, source: DemonstrationsLike) -> list[Episode]:
+    data = load_demonstrations(
+        source, model.env or SpacesOnly(model.observation_space, model.action_space), exact_actions=True
+    )
+    if data.actions is None or not data.has_outcome.any():
+        raise ValueError(f"{describe(source)}: it has no actions, or no observations that follow them.")
+    obs, next_obs = (model.policy.layout.flatten(seen, model.device) for seen in (data.observations, data.next_observations))
+    actions = th.as_tensor(model.policy.scale_action(data.actions), dtype=th.float32, device=model.device).reshape(
+        len(obs), -1
+    )
+    spans = zip([0, *data.ends], data.ends - ~data.has_outcome[data.ends - 1], strict=False)
+    return [
+        Episode(th.cat([obs[first, None], next_obs[first:end]]), actions[first:end]) for first, end in spans if end > first
+    ]

@@ -20,7 +20,7 @@ class MetricPolicy(BasePolicy):
     """Its ``centres`` are in the environment's own units. It undoes ``VecNormalize`` to compare observations with them.
 
     :param net_arch: Of each of the two critics, which play no part in acting.
-    :param auto_scale: Fit the noise, the steps of the actions and the critics' inputs to physical units. A new model turns it on.
+    :param auto_scale: Fit the noise, the actions' steps and the critics' inputs to physical units. A new model turns it on.
     """
 
     centres: Tensor
@@ -101,10 +101,10 @@ class MetricPolicy(BasePolicy):
     def predict_values(self, obs: Tensor) -> Tensor:
         return self.both_values(obs).amin(1, keepdim=True)
 
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """Sampled actions, values and log-probabilities, as SB3 collects them."""
         mean = self.mean(self.raw(obs))
-        actions = mean + self.log_std.exp() * th.randn_like(mean)
+        actions = mean if deterministic else mean + self.log_std.exp() * th.randn_like(mean)
         log_prob = losses.log_density(actions, mean, self.log_std)
         return actions.view(-1, *self.action_space.shape), self.predict_values(obs), log_prob  # type: ignore[misc]
 

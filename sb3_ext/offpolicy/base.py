@@ -1,5 +1,8 @@
 """The base of the off-policy algorithms."""
 
+import numpy as np
+from gymnasium import spaces
+
 from sb3_ext.common.base import ExtAlgorithm
 from sb3_ext.common.safeguards import OffPolicySafeguards
 from sb3_ext.common.sb3_settings import AdjustableOffPolicy
@@ -7,3 +10,16 @@ from sb3_ext.common.sb3_settings import AdjustableOffPolicy
 
 class ExtOffPolicy(ExtAlgorithm, AdjustableOffPolicy, OffPolicySafeguards):
     """SB3's off-policy loop, safe to kill, continue and adjust. To build on a stock algorithm, list that after this class."""
+
+    def _setup_model(self) -> None:
+        space = self.action_space
+        if isinstance(space, spaces.Box):
+            width = space.high.astype(float) - space.low
+            if not ((width > 0) & (width < np.finfo(np.float32).max)).all():
+                raise ValueError(
+                    f"{type(self).__name__} only supports actions whose bounds differ, by a finite amount, since it scales "
+                    f"them to [-1, 1]. Got {space}."
+                )
+        if self._n_updates == 0:
+            self._check_normalizer()
+        super()._setup_model()

@@ -1,6 +1,7 @@
 """The base of the algorithms that train with the compiled SAC update."""
 
 import math
+import threading
 from typing import Any, Literal
 
 import torch as th
@@ -79,7 +80,9 @@ class CompiledSAC(ExtOffPolicy):
         return MIN_UPDATES_TO_COMPILE
 
     def _choose_runner(self, n_updates: float) -> None:
-        is_worth_it = n_updates >= self._least_updates_to_compile()
+        # PyTorch's compiler is a prototype on Apple's GPUs, and compiled code in other threads would wait for a lock.
+        is_suited = self.device.type in ("cpu", "cuda") and threading.current_thread() is threading.main_thread()
+        is_worth_it = is_suited and n_updates >= self._least_updates_to_compile()
         self._restore_runner(compiled := is_worth_it if self.torch_compile == "auto" else bool(self.torch_compile))
         self.logger.info(f"torch_compile={self.torch_compile!r}: {NOTICE if compiled else 'running eagerly'}")
 

@@ -1,6 +1,7 @@
 """Chooses between the eager and the compiled form of the functions that an update is made of."""
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,10 +20,11 @@ RECOMPILE_LIMIT = 256
 VECTOR_BITS = {"AVX2": 256, "AVX512": 512}
 
 Result = TypeVar("Result")
+_COMPILER = threading.RLock()
 
 
 @functools.cache
-def _compiled(function: Callable[..., Result], on_cpu: bool) -> Callable[..., Result]:
+def _compiled_update(function: Callable[..., Result], on_cpu: bool) -> Callable[..., Result]:
     # At these sizes, calling the kernels from C++ instead of Python is a fifth of the time.
     options: dict[str, Any] = {"cpp_wrapper": on_cpu, "cpp.simdlen": VECTOR_BITS.get(th.backends.cpu.get_cpu_capability())}
     compiled = th.compile(function, fullgraph=True, dynamic=False, options=options)
@@ -49,14 +51,27 @@ class UpdateRunner:
     def __call__(self, function: Callable[..., Result], *arguments: Any) -> Result:
         if self.compiled:
             try:
-                return _compiled(function, self.on_cpu)(*arguments)
+                # The compiler's state is global, and ``-optimize`` may train in several threads.
+                with _COMPILER:
+                    return self._compile(function)(*arguments)
             except th._dynamo.exc.TorchDynamoException as error:
-                cause = str(error).splitlines()[0]
-                if self.required:
-                    raise RuntimeError(f"torch_compile=True, but compiling failed: {cause}. Use 'auto' or False.") from error
-                warnings.warn(f"The update cannot be compiled here, so it runs eagerly: {cause}", stacklevel=2)
-                self.compiled = False
+                self._give_up(error)
         return function(*arguments)
+
+    def _compile(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        try:
+            return _compiled_update(function, self.on_cpu)
+        except RuntimeError as error:
+            # PyTorch refuses outright on a Python that its compiler does not support yet.
+            self._give_up(error)
+            return function
+
+    def _give_up(self, error: Exception) -> None:
+        cause = str(error).splitlines()[0]
+        if self.required:
+            raise RuntimeError(f"torch_compile=True, but compiling failed: {cause}. Use 'auto' or False.") from error
+        warnings.warn(f"The update cannot be compiled here, so it runs eagerly: {cause}", stacklevel=3)
+        self.compiled = False
 
     def run(self, calls: list[tuple[Any, ...]]) -> list[Tensor]:
         """One ``sac_update`` for each tuple of arguments, in order."""

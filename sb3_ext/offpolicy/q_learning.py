@@ -74,7 +74,7 @@ class ExtDQN(ExtOffPolicy, DQN):
             figures = self._losses(batch_size)
             self.policy.optimizer.zero_grad()
             figures["loss"].backward()
-            th.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm, foreach=True)
+            th.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
             self.policy.optimizer.step()
             history.append(th.stack(list(figures.values())).detach())
         self._n_updates += gradient_steps

@@ -135,6 +135,10 @@ class StatefulPolicy(BasePolicy):
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         return self.step(observation, self.initial_state(length(observation)), deterministic).actions
 
+    def forward(self, obs: PyTorchObs, deterministic: bool = False) -> Tensor:
+        """The actions at the first step of an episode. ``step`` carries the state on from there."""
+        return self._predict(obs, deterministic)
+
     def to_env_actions(self, actions: Tensor) -> np.ndarray:
         array = actions.cpu().numpy().reshape(-1, *self.action_space.shape)  # type: ignore[misc]
         return (

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,8 +19,8 @@ from torch import Tensor
 from sb3_ext.common.arguments import require_between, require_booleans
 from sb3_ext.common.losses import clipped_surrogate, standardized
 from sb3_ext.common.schedules import ScheduleLike
-from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack
-from sb3_ext.onpolicy.base import ExtOnPolicy
+from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack, take
+from sb3_ext.onpolicy.base import ExtOnPolicy, timed_out_with_observation
 from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, reset_state
 from sb3_ext.onpolicy.units import adapt_units
 
@@ -31,6 +31,7 @@ class Rollout:
 
     :param record: The policy's record of each step.
     :param following: The same of the observation that each step led to, which is the final one where an episode ended.
+    :param advantage_bonus: What a callback added to the buffer's advantages. ``return_bonus`` is alike.
     """
 
     first_state: State
@@ -41,6 +42,8 @@ class Rollout:
     terminations: Tensor
     record: dict[str, Tensor]
     following: dict[str, Tensor]
+    advantage_bonus: Tensor | float = 0.0
+    return_bonus: Tensor | float = 0.0
 
 
 class StatefulPPO(ExtOnPolicy):
@@ -128,7 +131,10 @@ class StatefulPPO(ExtOnPolicy):
         ended, timed_out = np.zeros((2, n_rollout_steps, env.num_envs), bool)
         for index in range(n_rollout_steps):
             with th.no_grad():
-                actions, state, record = self.policy.step(obs_as_tensor(self._last_obs, self.device), self._state)  # type: ignore[arg-type]
+                obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+                actions, state, record = self.policy.step(obs_tensor, self._state)
+            # Callbacks know them by PPO's names.
+            values, log_probs = record["value"][:, None], record["log_prob"]
             clipped_actions = self.policy.to_env_actions(actions)
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
@@ -139,17 +145,35 @@ class StatefulPPO(ExtOnPolicy):
             self._update_info_buffer(infos, dones)
 
             steps.append(record | {"actions": actions})
-            ended[index], timed_out[index] = dones, [info.get("TimeLimit.truncated", False) for info in infos]
+            ended[index], timed_out[index] = dones, [timed_out_with_observation(info) for info in infos]
             if len(rows := np.flatnonzero(dones)):
-                finals.append((stack([infos[row]["terminal_observation"] for row in rows]), [part[rows] for part in state]))
-            stored = actions.cpu().numpy(), rewards, self._last_episode_starts, record["value"], record["log_prob"]
+                finals.append(
+                    (
+                        stack([infos[row].get("terminal_observation", take(new_obs, row)) for row in rows]),
+                        [part[rows] for part in state],
+                    )
+                )
+            stored = actions.cpu().numpy(), rewards, self._last_episode_starts, values, log_probs
             rollout_buffer.add(self._last_obs, *stored)  # type: ignore[arg-type]
             self._last_obs, self._last_episode_starts, self._state = new_obs, dones, reset_state(state, dones)  # type: ignore[assignment]
 
         self._rollout = self._assemble(first_state, steps, finals, ended, ended & ~timed_out)
+        values = self._rollout.following["value"][-1, :, None]
+        rollout_buffer.compute_returns_and_advantage(values, dones)
+        unedited = [array.copy() for array in (rollout_buffer.rewards, rollout_buffer.advantages, rollout_buffer.returns)]
         callback.update_locals(locals())
         callback.on_rollout_end()
+        self._take_over_edits(*unedited)
         return True
+
+    def _take_over_edits(self, rewards: np.ndarray, advantages: np.ndarray, returns: np.ndarray) -> None:
+        """A subclass works out advantages of its own, so what a callback changed in the buffer's is added to those."""
+        buffer = self.rollout_buffer
+        bonuses = buffer.advantages - advantages, buffer.returns - returns
+        # If they changed, any new rewards are in them already, as in PPO.
+        counted = rewards if np.any(bonuses) else buffer.rewards
+        own, advantage, total = (th.as_tensor(array, dtype=th.float32, device=self.device) for array in (counted, *bonuses))
+        self._rollout = replace(self._rollout, rewards=own, advantage_bonus=advantage, return_bonus=total)
 
     @th.no_grad()
     def _assemble(
@@ -197,7 +221,7 @@ class StatefulPPO(ExtOnPolicy):
                 figures = losses(minibatch)
                 self.policy.optimizer.zero_grad()
                 figures["loss"].backward()
-                th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm, foreach=True)
+                th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
                 self.policy.optimizer.step()
                 history.append(th.stack(list(figures.values())).detach())
             self._n_updates += 1

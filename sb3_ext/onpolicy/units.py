@@ -70,7 +70,7 @@ class ScaledFlatten(BaseFeaturesExtractor):
         """Only the first call counts, since the layers above depend on the result."""
         if self.is_adapted:
             return
-        rows = th.as_tensor(observations, device=self.shift.device).reshape(-1, len(self.shift)).double()
+        rows = th.as_tensor(observations).cpu().reshape(-1, len(self.shift)).double()
         std, mean = th.std_mean(rows, 0, correction=0)
         varies = std > 1e-6 * mean.abs()
         is_odd = (mean.abs() > USUAL_MEAN) | (std > USUAL_DEVIATIONS[1]) | (varies & (std < USUAL_DEVIATIONS[0]))

@@ -168,11 +168,14 @@ class OptionCritic(ExtOffPolicy):
         fresh = self._fresh_transitions()
         self.policy.choice_bias += self.balance_rate * losses.usage_shortfall(fresh.actions[:, 1], self.n_options)
         for step in range(gradient_steps):
+            # Batch normalisation cannot learn from a single step.
+            self.policy.set_training_mode(len(fresh.actions) > 1)
             figures = self._option_losses(fresh) if step == 0 else {}
+            self.policy.set_training_mode(True)
             figures["value_loss"] = self._value_loss(self.replay_buffer.sample(batch_size, self._vec_normalize_env))
             self.policy.optimizer.zero_grad()
             th.stack(list(figures.values())).sum().backward()
-            th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm, foreach=True)
+            th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
             self.policy.optimizer.step()
             for name, value in figures.items():
                 self.logger.record_mean(f"train/{name}", value.item())

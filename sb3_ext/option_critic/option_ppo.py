@@ -124,7 +124,8 @@ class OptionPPO(StatefulPPO):
         # Q(s, o) is the value once the option is chosen and paid for.
         returns = high + high_value + cost
         taken = rollout.observations, rollout.actions, record["option"], record["previous"]
-        columns = *taken, record["log_prob"], high_log_prob, returns - record["value"], high, returns
+        both = returns - record["value"] + rollout.advantage_bonus, high + rollout.advantage_bonus
+        columns = *taken, record["log_prob"], high_log_prob, *both, returns + rollout.return_bonus
         return Samples(*(map_parts(lambda part: part.flatten(0, 1), column) for column in columns))
 
     def _minibatches(self, samples: Samples) -> Iterator[Samples]:

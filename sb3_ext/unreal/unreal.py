@@ -101,7 +101,9 @@ class UNREAL(StatefulPPO):
         replay = self._replay = steps.after(self._replay, max(self.buffer_size // self.n_envs, self.n_steps))
         values, next_values = rollout.record["value"], rollout.following["value"] * ~rollout.terminations
         advantage = advantages(rollout.rewards, values, next_values, rollout.dones, self.gamma, self.gae_lambda)
-        targets = th.stack([rollout.record["log_prob"], advantage, advantage + values])
+        targets = th.stack(
+            [rollout.record["log_prob"], advantage + rollout.advantage_bonus, advantage + values + rollout.return_bonus]
+        )
 
         def all_losses(envs: Tensor) -> dict[str, Tensor]:
             figures = self._actor_critic_losses(steps.at(slice(None), envs), *targets[:, :, envs].flatten(1))

@@ -29,7 +29,7 @@ def locate(config: str) -> str:
 
 def read_entry(path: str, env_id: str, is_atari: bool) -> dict[str, Any]:
     """The entry that the Zoo would take: the environment's, else "atari" or "default"."""
-    entries = read_mapping(path)
+    entries = read_mapping(path, used=(env_id,))
     name = env_id if env_id in entries else "atari" if is_atari else "default"
     # Falling back to the default would hide that the entry meant for this run is not being read.
     for key in entries.keys() - {name}:
@@ -38,7 +38,7 @@ def read_entry(path: str, env_id: str, is_atari: bool) -> dict[str, Any]:
     if not isinstance(entries.get(name), dict):
         raise ValueError(f"{path} has no hyperparameters under {env_id!r} or {name!r}.")
     print(f"Loading hyperparameters from: {path} ({name})")
-    return dict(entries[name])
+    return dict(read_mapping(path, used=(name,))[name])
 
 
 def checked(hyperparams: dict[str, Any], cls: type) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class ResumableManager(ExperimentManager):
             self.config = str(ALGORITHMS[self.algo].hyperparams)
         self.config = locate(self.config)
         self._new_folder: Path | None = None
+        self._envs: list[VecEnv] = []
         self._uuid = arguments.get("uuid_str", "")
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
@@ -55,10 +56,23 @@ class ResumableManager(ExperimentManager):
         finally:
             # After a failed start or for a search, the folder would become the "latest" run and break enjoy.
             if result is None and self._new_folder is not None:
-                shutil.rmtree(self._new_folder)
+                self._remove_folder(self._new_folder)
         if result is not None:
             result[0].__class__ = safeguarded(type(result[0]))
         return result
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        env = super().create_envs(n_envs, eval_env, no_log)
+        if not (eval_env or no_log):
+            self._envs.append(env)
+        return env
+
+    def _remove_folder(self, folder: Path) -> None:
+        """Windows and NFS cannot remove a monitor file that is open, and that error must not hide the user's own."""
+        while self._envs:
+            with contextlib.suppress(Exception):
+                self._envs.pop().close()
+        shutil.rmtree(folder, ignore_errors=True)
 
     def create_log_folder(self) -> None:
         # Creating the folder claims its number, so that runs started together don't share one.
@@ -94,7 +108,7 @@ class ResumableManager(ExperimentManager):
             print(f"Keeping the hyperparameters and environment arguments of {first_run.parent}")
             hyperparams, env_kwargs = saved_settings(first_run)
             self.env_kwargs = self.args.env_kwargs = env_kwargs | self.env_kwargs
-        elif self.config.endswith((".yml", ".yaml")):
+        elif self.config.lower().endswith((".yml", ".yaml")):
             hyperparams = read_entry(self.config, self.env_name.gym_id, self._is_atari)
         else:
             return super().read_hyperparameters()[0]
@@ -171,7 +185,7 @@ class ResumableManager(ExperimentManager):
             self._saver._store.unlock()
             # An error before the first step is a failed start too.
             if self._new_folder is not None and model.num_timesteps == first_step and len(self._saver._store.paths()) <= 1:
-                shutil.rmtree(self._new_folder)
+                self._remove_folder(self._new_folder)
             raise
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
@@ -183,5 +197,6 @@ class ResumableManager(ExperimentManager):
                 env=self.env_name.gym_id,
                 seed=self.seed,
                 num_timesteps=model.num_timesteps,
+                total_timesteps=model._total_timesteps,
                 seconds=round(self._saver._seconds_before, 1),
             )
