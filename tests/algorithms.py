@@ -33,6 +33,11 @@ def _sac_value(model, obs):
     return (policy.value_shift[0] + policy.value_scale[0] * output).item()
 
 
+def _dac_value(model, obs):
+    obs = th.as_tensor(obs)
+    return model.critic(th.cat([model.policy.features(obs), model.policy(obs)], 1)).mean().item()
+
+
 @dataclass(frozen=True)
 class Contract:
     tiny: dict
@@ -89,6 +94,20 @@ CONTRACTS = {
         tiny=_ON_POLICY | dict(pretrain_steps=2, discriminator_steps=2, discriminator_batch_size=8),
         doc_page="gail.md",
         quick_values=dict(learning_rate=0.05, absorbing_states=False),
+    ),
+    "dac": Contract(
+        tiny=dict(policy_kwargs=dict(net_arch=[8]), buffer_size=1000, learning_starts=12, batch_size=16, train_freq=2)
+        | dict(pretrain_steps=2, discriminator_batch_size=8),
+        doc_page="dac.md",
+        quick_values=dict(learning_rate=0.02, ent_coef=0.0, tau=0.2, absorbing_states=False, expert_ratio=0),
+        observations=("box", "matrix", "dict"),
+        actions=("box", "asymmetric"),
+        value=_dac_value,
+    ),
+    "bc": Contract(
+        tiny=dict(policy_kwargs=dict(net_arch=dict(pi=[8], vf=[])), batch_size=16, check_freq=10),
+        doc_page="bc.md",
+        quick_values={},
     ),
     "option_critic": Contract(
         tiny=_DQN | dict(n_options=2),
@@ -147,6 +166,9 @@ CONTRACTS = {
     ),
 }
 OFF_POLICY = [name for name, row in ALGORITHMS.items() if issubclass(row.cls, OffPolicyAlgorithm)]
+IMITATORS = ["gail", "dac", "bc"]
+# Those that take steps in their environment.
+STEPPING = [name for name in ALGORITHMS if name != "bc"]
 
 
 def random_demonstrations(env, n_steps=30):
@@ -162,7 +184,7 @@ def inputs(name, env):
     """What an algorithm must be given to learn on this environment."""
     if name == "residual_sac" and not isinstance(env, str) and isinstance(space := env.action_space, gym.spaces.Box):
         return dict(base_policy={"tests.support.constant": dict(action=((space.low + space.high) / 2).tolist())})
-    return dict(demonstrations=random_demonstrations(env)) if name == "gail" else {}
+    return dict(demonstrations=random_demonstrations(env)) if name in IMITATORS else {}
 
 
 def tiny(name, env=None, policy="MlpPolicy", **overrides):

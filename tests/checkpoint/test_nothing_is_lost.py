@@ -25,7 +25,7 @@ from sb3_ext.checkpoint.signals import ECHO_SECONDS
 from sb3_ext.common.guards import NonFiniteError
 from sb3_ext.experiments.results import read_results
 from sb3_ext.zoo.saved_runs import load_run
-from tests.algorithms import CONTRACTS, tiny
+from tests.algorithms import CONTRACTS, STEPPING, tiny
 from tests.checkpoint.test_exact_resume import flags, signal_at
 from tests.checkpoint.test_run_folder import RUN, small_sac, steps_kept
 from tests.support import SignalAt, python, sb3_ext, zoo
@@ -48,7 +48,7 @@ class Fails(gym.Wrapper):
         return obs, *rest
 
 
-@pytest.mark.parametrize("name", CONTRACTS)
+@pytest.mark.parametrize("name", STEPPING)
 def test_an_error_in_the_environment_writes_a_checkpoint(name):
     model = tiny(name, Fails(gym.make(CONTRACTS[name].env)))
     with pytest.raises(ConnectionError):

@@ -7,7 +7,7 @@ import pytest
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 
-from tests.algorithms import CONTRACTS, OFF_POLICY, inputs, tiny
+from tests.algorithms import CONTRACTS, OFF_POLICY, STEPPING, inputs, tiny
 from tests.support import ROOT, ToyEnv, logged
 
 
@@ -25,10 +25,12 @@ def test_stop_callbacks(name):
     stop = callbacks.StopTrainingOnRewardThreshold(-1e9)
     evaluation = callbacks.EvalCallback(make_vec_env(CONTRACTS[name].env), stop, n_eval_episodes=1, eval_freq=25)
     assert tiny(name).learn(1000, evaluation).num_timesteps == 25
-    model = tiny(name, ToyEnv(action=CONTRACTS[name].actions[0]))
-    assert model.learn(1000, callbacks.StopTrainingOnMaxEpisodes(3)).num_timesteps == 30
+    if name in STEPPING:
+        model = tiny(name, ToyEnv(action=CONTRACTS[name].actions[0]))
+        assert model.learn(1000, callbacks.StopTrainingOnMaxEpisodes(3)).num_timesteps == 30
 
 
+@pytest.mark.parametrize("name", STEPPING)
 def test_the_step_at_which_a_callback_stops_is_kept_and_training_goes_on_from_it(name):
     env, seen = gym.make(CONTRACTS[name].env, max_episode_steps=7), []
     model = tiny(name, env)
@@ -55,6 +57,7 @@ def test_tensorboard_has_the_documented_tags_and_follows_the_schedule(name):
         assert rate == pytest.approx(0.01 * (1 - step / 100), abs=0.0011)
 
 
+@pytest.mark.parametrize("name", STEPPING)
 def test_continuing_keeps_the_schedule_and_the_curve(name):
     env = ToyEnv(action=CONTRACTS[name].actions[0])
     model = tiny(name, env, learning_rate="lin_0.01_0.001", tensorboard_log="tb").learn(40, log_interval=1)

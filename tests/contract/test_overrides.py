@@ -18,7 +18,7 @@ from sb3_ext._registry import ALGORITHMS
 from sb3_ext.checkpoint import warm_start
 from sb3_ext.common.arguments import constructor_parameters
 from sb3_ext.zoo.manager import ResumableManager
-from tests.algorithms import CONTRACTS, inputs, random_demonstrations, tiny
+from tests.algorithms import CONTRACTS, IMITATORS, inputs, random_demonstrations, tiny
 from tests.support import snapshot
 
 N_STEPS = 20
@@ -44,6 +44,10 @@ def other_reward(obs, action, next_obs):
 
 def ends_often(obs, action, next_obs):
     return next_obs[:, 1] > 0
+
+
+def steady(obs):
+    return [0.5]
 
 
 def starts(n):
@@ -73,6 +77,7 @@ OTHER_VALUES = dict(
     model_type="deterministic",
     novelty_coef=0.7,
     policy_kwargs=dict(net_arch=[5]),
+    pessimism=0.5,
     priority_beta=0.1,
     replay_buffer_class=OtherReplay,
     replay_buffer_kwargs=dict(handle_timeout_termination=False),
@@ -89,6 +94,7 @@ OTHER_VALUES = dict(
     termination_fn=ends_often,
     torch_compile=False,
     train_freq=4,
+    warmup_policy=steady,
 )
 # What another argument must be for this one to matter.
 CONTEXT = dict(
@@ -152,7 +158,7 @@ def by_hyperparams(name, argument, value):
 
 
 def needs(name):
-    return inputs(name, CONTRACTS[name].env) if name == "gail" else {}
+    return inputs(name, CONTRACTS[name].env) if name in IMITATORS else {}
 
 
 PATHS = (by_load, by_custom_objects, by_warm_start, by_assignment, by_hyperparams)
@@ -195,15 +201,15 @@ def test_the_arguments_are_spelt_out(name):
 
 def test_a_refused_assignment_changes_nothing(name):
     model = tiny(name)
-    with pytest.raises(ValueError, match="gamma"):
-        model.gamma = 2
-    assert model.gamma == tiny(name).gamma
+    with pytest.raises(ValueError, match="batch_size"):
+        model.batch_size = 0
+    assert model.batch_size == tiny(name).batch_size
 
 
 def test_a_misspelt_custom_object_is_refused_and_the_zoos_own_pass(name):
     tiny(name).save("model")
-    with pytest.raises(ValueError, match="Did you mean 'gamma'"):
-        ALGORITHMS[name].cls.load("model", custom_objects={"gama": 0.5})
+    with pytest.raises(ValueError, match="Did you mean 'batch_size'"):
+        ALGORITHMS[name].cls.load("model", custom_objects={"batchsize": 5})
     zoos = {"learning_rate": 0.0, "lr_schedule": lambda _: 0.0, "clip_range": lambda _: 0.0}
     assert ALGORITHMS[name].cls.load("model", custom_objects=zoos).lr_schedule(1) == 0
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.common import base
-from tests.algorithms import CONTRACTS, OFF_POLICY, inputs, tiny
+from tests.algorithms import CONTRACTS, OFF_POLICY, STEPPING, inputs, tiny
 from tests.support import SignalAt, ToyEnv, differences, snapshot
 
 
@@ -26,6 +26,7 @@ def test_the_seed_decides_the_weights_and_evaluation_does_not(name):
 
 
 @pytest.mark.parametrize("with_env", [True, False])
+@pytest.mark.parametrize("name", STEPPING)
 def test_load_gives_everything_back_and_every_network_trains_on(name, with_env):
     def env():
         return ToyEnv(action=CONTRACTS[name].actions[0], terminates=True)

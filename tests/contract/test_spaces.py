@@ -1,13 +1,14 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 import sb3_ext
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.guards import NonFiniteError
-from tests.algorithms import CONTRACTS, tiny
+from tests.algorithms import CONTRACTS, STEPPING, tiny
 from tests.support import ACTION_SPACES, OBSERVATION_SPACES, ToyEnv, differences, snapshot
 
 
@@ -62,11 +63,14 @@ def test_vectorised_and_normalised(name, vec_env_cls, n_envs, obs):
 
 
 @pytest.mark.parametrize(("terminates", "expected"), [(True, 1), (False, 2)])
+@pytest.mark.parametrize("name", STEPPING)
 def test_time_outs_bootstrap_and_terminations_do_not(name, terminates, expected, monkeypatch):
     env = ToyEnv(action=CONTRACTS[name].actions[0], length=1, terminates=terminates)
     model = tiny(name, env, gamma=0.5, **CONTRACTS[name].quick_values)
     if hasattr(model, "predict_reward"):
         monkeypatch.setattr(model, "predict_reward", lambda obs, action: np.ones(len(obs)))
+    if name == "dac":
+        monkeypatch.setattr(model, "_rewards", lambda steps: th.ones(len(steps.obs)))
     model.learn(200)
     obs = np.stack([env.observation_space.sample() for _ in range(50)])
     assert CONTRACTS[name].value(model, obs) == pytest.approx(expected, abs=0.3)
@@ -87,6 +91,7 @@ class Poison(gym.Wrapper):
 
 
 @pytest.mark.parametrize(("what", "at"), [("reward", 25), ("observation", 25), ("final observation", 30)])
+@pytest.mark.parametrize("name", STEPPING)
 def test_nan_stops_training_before_any_weight_is_touched(name, what, at):
     env, before = Poison(ToyEnv(action=CONTRACTS[name].actions[0]), what, at), {}
     model = tiny(name, env)

@@ -118,7 +118,7 @@ def test_dict_and_image_observations_survive_both_stores():
         (dict(actions=np.eye(2)[ACTIONS]), r"actions has shape \(5, 2\), but this environment needs \(5,\)"),
         (dict(actions=list("lrrlr")), "actions must hold numbers"),
         (dict(terminations=[0, 1]), r"terminations has shape \(2,\), but actions has shape \(5,\)"),
-        (dict(terminations=None, truncations=None, dones=[0, 1, 0, 0, 1]), "it has dones"),
+        (dict(terminations=None, truncations=None, dones=[0, 1, 0, 2, 1]), "dones must hold a 0 or a 1"),
         (dict(env_id="Acrobot-v1"), "recorded on Acrobot-v1, not CartPole-v1"),
         (dict(sb3_ext_format=2), "upgrade sb3-ext"),
         (IMITATION | dict(indices=[9]), "episode 1 has no steps"),

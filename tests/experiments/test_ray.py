@@ -59,11 +59,36 @@ def ray_address(tmp_path, monkeypatch):
                 head.communicate()
 
 
-def test_a_lost_workers_job_resumes_from_its_checkpoint(ray_address):
+STOPS_THE_SWEEP = """
+import os, pathlib, signal, time
+from stable_baselines3.common.callbacks import BaseCallback
+
+class Stop(BaseCallback):
+    def _on_step(self):
+        if self.num_timesteps == 50:
+            os.kill(int(pathlib.Path("pid").read_text()), signal.SIGTERM)
+            while signal.getsignal(signal.SIGTERM).received is None:
+                time.sleep(0.05)
+        return True
+"""
+
+
+def test_a_lost_workers_job_resumes_and_a_stopped_sweep_saves_its_job(ray_address):
     write(SWEEP + "variants: {lost: {hyperparams: {callback: tests.experiments.test_ray.KillsItsRayWorker}}, plain: }")
     assert python("-m", "sb3_ext.cli", "sweep", "sweep.yml", "--ray", ray_address).stdout.count("done") == 2
     assert "at step 132 of 200" in Path("logs/sweep/CartPole-v1/dqn-lost/seed_4/output.txt").read_text()
     assert differences(model("lost"), model("plain")) == []
+
+    # From another folder than the cluster's, with a module and a file that only it has.
+    Path("mine").mkdir()
+    Path("mine/stopper.py").write_text(STOPS_THE_SWEEP)
+    Path("mine/sweep.yml").write_text(SWEEP + "variants: {stopped: {hyperparams: {callback: stopper.Stop}}}")
+    with subprocess.Popen(
+        [sys.executable, "-m", "sb3_ext.cli", "sweep", "sweep.yml", "--ray", ray_address], cwd="mine"
+    ) as sweep:
+        Path("mine/pid").write_text(str(sweep.pid))
+        assert sweep.wait(200) != 0
+    assert list(Path("mine/logs").rglob("step_52.ckpt"))
 
 
 def test_ray_is_never_started_for_the_user():

@@ -2,10 +2,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from sb3_ext.common.run_summary import write_summary
-from sb3_ext.experiments.reports import markdown
+from sb3_ext.experiments.reports import draw_curves, markdown
+from sb3_ext.experiments.results import Result, read_results
+from tests.algorithms import tiny_flags
 from tests.support import sb3_ext
 
 
@@ -65,3 +68,54 @@ def test_bad_input_is_named_and_never_unpickled():
 
 def test_names_stay_text_in_markdown():
     assert markdown([["a|b", "<i>", "[x](y)"]]).splitlines()[0] == r"| a\|b | \<i> | [x\](y) |"
+    assert markdown([["$x$", "_a_ b_c", "two\nlines"]]).splitlines()[0] == r"| \$x\$ | \_a\_ b_c | two lines |"
+
+
+def test_a_label_stays_text_in_the_figure(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure) or figure.draw_without_rendering())
+    draw_curves([Result("$E_$", "_sac", "cost $5_$", 0, 1, [1], [1.0])], "mean", "return", Path("curves.png"))
+    assert [text.get_text() for text in drawn[0].axes[0].get_legend().texts] == [r" _sac cost \$5_\$ (n=1)"]
+
+
+def test_a_run_counts_once_and_small_returns_survive():
+    fake_run(1, [4e-7])
+    sb3_ext("report", "logs", "--save", "results.json")
+    [result] = read_results(Path("logs"), Path("logs/sac"), Path("results.json"))
+    assert result.returns == [pytest.approx(4e-7, rel=1e-4)]
+
+
+def test_a_damaged_summary_is_named():
+    (fake_run(1, [3]) / "summary.json").write_text("")
+    with pytest.raises(ValueError, match=r"summary\.json is damaged"):
+        sb3_ext("report", "logs")
+
+
+@pytest.mark.parametrize(("n_seeds", "header", "cell"), [(9, "range", "5 [1, 9]"), (10, "95% interval", "5.5 [3.")])
+def test_a_range_is_called_a_range(n_seeds, header, cell, capsys):
+    for seed in range(1, n_seeds + 1):
+        fake_run(seed, [seed])
+    sb3_ext("report", "logs", "--markdown")
+    first, _, row = capsys.readouterr().out.splitlines()
+    assert f"mean [{header}]" in first and cell in row
+
+
+def test_runs_that_differ_in_more_than_their_seed_are_labelled_by_what_differs():
+    def train(*flags, **hyperparams):
+        evaluation = ["--eval-freq", 10, "--eval-episodes", 1, "--env-kwargs", "max_episode_steps:5"]
+        sb3_ext("train", *tiny_flags("option_ppo", **hyperparams), "-n", 10, *evaluation, *flags)
+
+    train(gamma=0.9)
+    train("--seed", 1, gamma=0.9)
+    train(gamma=0.5)
+    train("-n", 20, gamma=0.9)
+    train("--env-kwargs", "max_episode_steps:5", "g:3.0", gamma=0.9)
+    train("-i", "logs/option_ppo/Pendulum-v1_1/Pendulum-v1.zip", gamma=0.9)
+    assert [result.variant for result in read_results(Path("logs"))] == [
+        "gamma=0.9 n_timesteps=10",
+        "gamma=0.9 n_timesteps=10",
+        "gamma=0.5 n_timesteps=10",
+        "gamma=0.9 n_timesteps=20",
+        "env_kwargs.g=3 gamma=0.9 n_timesteps=10",
+        "gamma=0.9 n_timesteps=10 warm_start=yes",
+    ]

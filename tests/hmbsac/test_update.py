@@ -1,5 +1,7 @@
 """The fast update against SB3's SAC, and compiled against eager."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import gymnasium as gym
 import pytest
 import torch as th
@@ -12,6 +14,7 @@ from sb3_ext import HMBSAC, MBSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.hmbsac import mbsac
 from sb3_ext.offpolicy import compiler, update
+from sb3_ext.offpolicy.compiler import UpdateRunner
 from tests.algorithms import tiny
 from tests.support import SignalAt, ToyEnv, differences, python, snapshot
 
@@ -127,3 +130,30 @@ def test_a_fixed_entropy_coefficient_stays_and_can_be_set_at_load():
     tiny("mbsac").learn(30).save("model")
     model = MBSAC.load("model", gym.make("Pendulum-v1"), ent_coef=0.05).learn(40)
     assert model.logger.name_to_value["train/ent_coef"] == pytest.approx(0.05)
+
+
+def test_auto_goes_on_eagerly_where_pytorch_refuses_to_compile(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise RuntimeError("not supported on this Python")
+
+    monkeypatch.setattr(th, "compile", refuse)
+    with pytest.warns(UserWarning, match="runs eagerly: not supported"):
+        assert UpdateRunner(True, False, th.device("cpu"))(lambda x: x + 1, 1) == 2
+
+
+@pytest.mark.parametrize(("capability", "bits"), [("AVX2", 256), ("AVX512", 512)])
+def test_compiled_code_is_cached_apart_for_each_kind_of_cpu(capability, bits, monkeypatch):
+    seen = {}
+    monkeypatch.setattr(th.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(th, "compile", lambda function, options, **_: seen.update(options) or function)
+    UpdateRunner(True, True, th.device("cpu"))(lambda: None)
+    assert seen["cpp.simdlen"] == bits
+
+
+def test_auto_does_not_compile_in_the_threads_of_a_search():
+    model = tiny("mbsac").learn(1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model._choose_runner, 1e9).result()
+    assert not model._runner.compiled
+    model._choose_runner(1e9)
+    assert model._runner.compiled

@@ -29,6 +29,14 @@ def test_gail_learns_pendulum_from_the_learned_reward_alone():
     assert evaluate_policy(*trained("gail", "Pendulum-v1", 200_000, "pretrain_steps:0", stop_at(-350, 32)), 20)[0] > -500
 
 
+def test_dac_learns_pendulum_from_the_learned_reward_alone():
+    assert evaluate_policy(*trained("dac", "Pendulum-v1", 4000, "pretrain_steps:0", "cloning_coef:0"), 20)[0] > -500
+
+
+def test_bc_clones_pendulum():
+    assert evaluate_policy(*trained("bc", "Pendulum-v1", 2000), 20)[0] > -500
+
+
 @pytest.mark.parametrize("algo", ["option_critic", "option_ppo"])
 def test_options_cross_the_four_rooms(algo):
     model, env = trained(algo, "SB3Ext/FourRooms-v0", 50_000)

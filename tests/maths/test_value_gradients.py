@@ -169,4 +169,6 @@ def test_the_novelty_coefficient_moves_against_the_novelty_that_it_brings():
 
 def test_novelty_pays_little_while_the_reward_shows_a_way_up():
     assert [rules.novelty_ceiling(headroom) for headroom in (-1, 0, 0.5)] == pytest.approx([10, 10, 1])
+    assert [rules.novelty_floor(*case) for case in ((4, 10), (4, 0.5), (14, 10))] == [2, 0.5, 0.01]
+    assert rules.next_novelty_coef(2.1, 50, 10, floor=2) == 2
     assert rules.next_novelty_coef(3.0, 0.0, rules.novelty_ceiling(0.5)) == pytest.approx(1)

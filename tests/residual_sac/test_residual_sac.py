@@ -1,3 +1,4 @@
+import copy
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,10 +10,12 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import ResidualSAC
+from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.envs.arm_kinematics import reach
 from sb3_ext.robotics import Controller
 from tests.algorithms import tiny
-from tests.support import python
+from tests.plants import PI, AsController, Heater, mean_return
+from tests.support import SignalAt, differences, python, snapshot
 
 OBS = np.random.default_rng(0).uniform(-1, 1, (20, 3)).astype(np.float32)
 
@@ -84,3 +87,27 @@ def test_with_her():
 def test_a_bad_base_is_refused_at_once(base_policy, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         tiny("residual_sac", base_policy=base_policy)
+
+
+def test_a_base_with_a_state_is_asked_once_a_step_and_its_actions_are_trained_with():
+    model = tiny("residual_sac", VecNormalize(make_vec_env(Heater, 2)), base_policy=PI(), learning_starts=30).learn(60)
+    buffer, controller = model.replay_buffer, PI()
+    for row in range(30):
+        controller.total = 0.0 if row % 20 == 0 else controller.total
+        _, base, next_base = model.policy.unscale_action(buffer.actions[row, 1])
+        assert base == pytest.approx(controller(buffer.observations[row, 1])[0], abs=1e-2)
+        assert next_base == pytest.approx(copy.copy(controller)(buffer.next_observations[row, 1])[0], abs=1e-2)
+    assert model._n_updates > 0
+
+
+def test_predict_carries_the_bases_state_and_a_resume_keeps_it():
+    def model():
+        return tiny("residual_sac", Heater(), base_policy="tests.plants.PI")
+
+    model().save("untrained")
+    untrained = type(model()).load("untrained")
+    assert mean_return(AsController(untrained), 3) == pytest.approx(mean_return(PI(), 3), rel=1e-3)
+    unbroken = snapshot(model().learn(40))
+    with pytest.raises(SystemExit):
+        model().learn(40, [SignalAt(27), ResumableCallback(0, "run")])
+    assert differences(unbroken, resume("run", Heater())) == []

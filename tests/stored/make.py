@@ -24,7 +24,6 @@ from tests.algorithms import CONTRACTS, tiny, tiny_flags
 from tests.support import sb3_ext
 
 FOLDER = Path(__file__).parent.absolute() / "v1"
-# Version 2 changed only checkpoints, and what the model-based agents store.
 FOLDER_2 = FOLDER.with_name("v2")
 
 
@@ -98,9 +97,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for name in ALGORITHMS:
-            if not (FOLDER / f"{name}.zip").exists():
-                save_model(name)
-        for name in ("hmbsac", "mbsac"):
             if not (FOLDER_2 / f"{name}.zip").exists():
                 save_model(name, FOLDER_2)
         save_named_classes()

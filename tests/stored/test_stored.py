@@ -24,13 +24,15 @@ from tests.stored.make import FOLDER, FOLDER_2, observations
 from tests.stored.names import arguments_of
 from tests.support import differences, sb3_ext, snapshot
 
+RELEASED = [name for name in ALGORITHMS if name not in ("dac", "bc")]
+
 
 def assert_acts_as(model, file):
     actions = model.predict(observations(model), deterministic=True)[0]
     np.testing.assert_allclose(actions, np.load(FOLDER / f"{file}.npy"), atol=1e-5)
 
 
-@pytest.mark.parametrize("file", [*ALGORITHMS, "hmbsac_schedules", "hmbsac_gp", "../v2/hmbsac", "../v2/mbsac"])
+@pytest.mark.parametrize("file", [*RELEASED, "hmbsac_schedules", "hmbsac_gp", *(f"../v2/{name}" for name in ALGORITHMS)])
 def test_a_model_acts_as_it_did_and_trains_on(file):
     name = Path(file).name if Path(file).name in ALGORITHMS else "hmbsac"
     env = gym.make(CONTRACTS[name].env)
