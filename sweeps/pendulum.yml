@@ -1,4 +1,4 @@
-algos: [hmbsac, mbsac]
+algos: [hmbsac]
 envs: [Pendulum-v1]
 seeds: [0, 1, 2, 3, 4]
 eval_freq: 100

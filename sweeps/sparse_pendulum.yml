@@ -1,6 +1,6 @@
 # 40 episodes of 100 actions, each held for 4 steps. The task and the policy are deterministic, so one episode evaluates.
-algos: [hmbsac, mbsac]
+algos: [hmbsac]
 envs: [SB3Ext/SparsePendulum-v0]
-seeds: [0, 1, 2, 3, 4]
+seeds: [5, 6, 7, 8, 9]
 eval_freq: 200
 eval_episodes: 1

@@ -67,7 +67,7 @@ def read_npz(path: Path, time_limit: int | None) -> Fields:
             sizes = {info.filename.removesuffix(".npy"): info.file_size for info in index.infolist()}
             names = [name for name in archive.files if _is_known(name)]
             _refuse_size(sum(sizes[name] for name in names))
-            fields = dict.fromkeys(archive.files) | {name: _member(archive, name) for name in names}
+            fields: Fields = dict.fromkeys(archive.files) | {name: _member(archive, name) for name in names}
             # Any other array with one number for each step may mark episodes.
             n_steps = max((len(array) for array in fields.values() if np.ndim(array) > 0), default=0)
             for name in (name for name in archive.files if name not in names and sizes[name] <= 8 * n_steps + 1024):

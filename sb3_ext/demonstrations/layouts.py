@@ -163,7 +163,7 @@ def _rlds_finals(given: Mapping[str, Any], fields: Fields, ends: np.ndarray) -> 
 
 def _count_steps(fields: Fields) -> int:
     names = ("actions", "rewards", *_MARKS[:5], *(name for name in fields if name.startswith("observations")))
-    arrays = (fields.get(name) for name in names)
+    arrays = (fields[name] for name in names if name in fields)
     return next((len(array) for array in arrays if isinstance(array, list | tuple) or np.ndim(array) > 0), 0)
 
 
@@ -176,7 +176,7 @@ def flat_layout(given: Mapping[str, Any], space: spaces.Space, time_limit: int |
         # The checks that follow say what is wrong with it.
         return fields
     for name in [name for name in fields if name.startswith("next_observations")]:
-        if fields[name] is None or np.shape(fields[name]) != np.shape(fields.get(name.removeprefix("next_"))):
+        if fields[name] is None or np.shape(fields[name]) != np.shape(fields.get(name.removeprefix("next_"), ())):
             raise ValueError(f"{name} must have the shape of {name.removeprefix('next_')}")
     terminations, truncations = (
         _flags(name, fields[name], n_steps) if name in known else np.zeros(n_steps, bool)

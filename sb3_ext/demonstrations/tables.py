@@ -196,6 +196,11 @@ def read_table(
             labels += [chunk[name].copy() for name in _listed(episode)]
     except UnicodeError as error:
         raise ValueError(f"it is not UTF-8 text. Save it as 'CSV UTF-8' ({error})") from error
+    except pd.errors.ParserError as error:
+        raise ValueError(
+            f"a row has more values than the header has names, perhaps from decimal commas, or an open quote. "
+            f"Counted from below the header: {error}"
+        ) from error
     except csv.Error as error:
         raise ValueError(f"it is not a CSV file ({error})") from error
     if n_rows == 0:

@@ -40,14 +40,13 @@ def _input_spaces(model: BaseAlgorithm) -> tuple[dict[str, spaces.Space], set[st
     return found, transposed
 
 
-def _samples(found: dict[str, spaces.Space], statistics: ObservationStatistics, n: int, seed: int) -> list[np.ndarray]:
+def _samples(found: dict[str, Any], statistics: ObservationStatistics, n: int, seed: int) -> list[np.ndarray]:
     batches, scales, rng = [], statistics.scales(), np.random.default_rng(seed)
     for key, space in copy.deepcopy(found).items():
         space.seed(seed)
         if key in scales:
-            batch = np.resize(scales[key][0], space.shape) + np.resize(scales[key][1], space.shape) * rng.normal(
-                size=(n, *space.shape)
-            )  # type: ignore[arg-type, misc]
+            mean, deviation = (np.resize(part, space.shape) for part in scales[key][:2])
+            batch = rng.normal(mean, deviation, (n, *mean.shape))
         else:
             batch = stack([space.sample() for _ in range(n)])
         if batch.dtype.kind == "f":
@@ -107,17 +106,12 @@ def export_onnx(model: BaseAlgorithm, path: str | Path, vec_normalize: VecNormal
     if module.state_sizes:
         inputs += [th.zeros(TRACED_BATCH, sum(module.state_sizes)), th.zeros(TRACED_BATCH, dtype=th.bool)]
         names, outputs = [*names, "state", "episode_start"], [*outputs, "next_state"]
-    options: dict[str, Any] = {"input_names": names, "output_names": outputs, "opset_version": OPSET, "dynamo": False}
+    options: dict[str, Any] = {"f": (traced := io.BytesIO()), "input_names": names, "output_names": outputs}
+    options |= {"dynamic_axes": {name: {0: "batch"} for name in names + outputs}, "opset_version": OPSET, "dynamo": False}
     with warnings.catch_warnings(), th.no_grad():
         # The check below says whether any of the tracer's doubts matter.
         warnings.simplefilter("ignore")
-        th.onnx.export(
-            module,
-            tuple(inputs),
-            traced := io.BytesIO(),
-            dynamic_axes={name: {0: "batch"} for name in names + outputs},
-            **options,
-        )  # type: ignore[arg-type]
+        th.onnx.export(module, tuple(inputs), **options)
     graph = onnx.load_from_string(traced.getvalue())
     onnx.helper.set_model_props(graph, {"sb3_ext_format": str(EXPORT_FORMAT), "algorithm": type(model).__name__})
     _check(content := graph.SerializeToString(), module, found, names)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -198,7 +199,7 @@ class BC(Imitating):
         default = "MultiInputPolicy" if isinstance(self.observation_space, spaces.Dict) else "MlpPolicy"
         model = safeguarded(algorithm)(kwargs.pop("policy", default), env, **kwargs)
         with training_threads(model.policy):
-            cloning.start_as(model, Demonstrations(**vars(expert) | {"actions": actions}))
+            cloning.start_as(model, replace(expert, actions=actions))
         return model
 
     def get_checkpoint_state(self) -> dict[str, Any]:

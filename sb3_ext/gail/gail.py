@@ -88,7 +88,9 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        super().__init__(**arguments_for(PPO, locals()) | {"_init_setup_model": False})
+        shared = arguments_for(PPO, locals())
+        shared["_init_setup_model"] = False
+        super().__init__(**shared)
         self.demonstrations = demonstrations
         self.reward_form = reward_form
         self.absorbing_states = absorbing_states

@@ -54,7 +54,9 @@ def rehearsal(world: WorldModel, policy: MBSACPolicy, normalize: Normalizer, n: 
     action = policy.sample(normalize.obs(obs))[:, : policy.action_dim]
     prediction = world.predict(obs, action)
     next_obs = obs + (prediction.mean + prediction.aleatoric_std * th.randn_like(prediction.mean))[:, :-1]
-    return Transitions(obs, action, world.units().reward(prediction.mean[:, -1]), next_obs, obs.new_zeros(n))
+    units, terminated = world.units(), world.terminates(action, next_obs).float()
+    reward = units.reward(prediction.mean[:, -1]) + terminated * units.ending_reward(next_obs)
+    return Transitions(obs, action, reward, next_obs, terminated)
 
 
 @th.no_grad()
@@ -63,7 +65,8 @@ def remembered_extremes(world: WorldModel, like: Transitions) -> Transitions:
     code = world.units().reward_code
     if code is None:
         return like.take(th.arange(0, device=like.obs.device))
-    endings, action = code.endings, like.action.new_zeros(len(code.endings), like.action.shape[1])
+    # Ordinary actions, or the classifier would tell the endings by theirs.
+    endings, action = code.endings, like.action[th.randint(len(like.action), (len(code.endings),))]
     rewards = th.where(code.ending_rewards < 0, code.low, code.high) + code.ending_rewards
     # If there was none, other states fill their place.
     n_endings = len(endings) if world.termination.log_odds > -th.inf or code.ending_rewards.any() else 0

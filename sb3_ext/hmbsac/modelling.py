@@ -121,7 +121,7 @@ class Modelling(ExtOffPolicy):
 
     def _fit_is_due(self, real: RealData) -> bool:
         interval = self.model_train_freq or rules.steps_between_fits(self._task_size(), len(real))
-        return self.world_model.n_fits == 0 or min(self._steps_since_fit, len(real)) >= min(interval, real.capacity)
+        return int(self.world_model.n_fits) == 0 or min(self._steps_since_fit, len(real)) >= min(interval, real.capacity)
 
     @th.no_grad()
     def _watch_for_drift(self) -> None:

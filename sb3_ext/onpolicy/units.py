@@ -86,7 +86,7 @@ class ScaledFlatten(BaseFeaturesExtractor):
 
 
 def _is_measurement(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and not is_image_space(space)  # type: ignore[union-attr]
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and not is_image_space(space)
 
 
 def with_scaling(extractor: BaseFeaturesExtractor, space: spaces.Space) -> BaseFeaturesExtractor:

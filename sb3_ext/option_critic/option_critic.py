@@ -137,7 +137,7 @@ class OptionCritic(ExtOffPolicy):
         self._state = self.policy.initial_state(self.n_envs)
 
     @property
-    def exploration_rate(self) -> float:  # type: ignore[override]
+    def exploration_rate(self) -> float:
         return self._epsilon_schedule()(self._current_progress_remaining)
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:

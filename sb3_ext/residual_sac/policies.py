@@ -49,7 +49,7 @@ class ResidualActor(Actor):
             )
         seen = normalize(base.statistics, normalize(self.statistics, obs, inverse=True))
         actions = env_actions(base.policy, base.policy.requires_grad_(False)._predict(seen, deterministic=True))
-        low, high = (th.tensor(bound, dtype=th.float32) for bound in (space.low, space.high))  # type: ignore[attr-defined]
+        low, high = (th.tensor(bound, dtype=th.float32) for bound in (space.low, space.high))
         return (2 * (actions - low) / (high - low) - 1).flatten(1).clamp(-1, 1)
 
     def _whole(self, obs: PyTorchObs, correction: Tensor) -> Tensor:

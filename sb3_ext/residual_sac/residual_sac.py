@@ -177,13 +177,13 @@ class ResidualSAC(ExtOffPolicy, SAC):
         if self._bank is not None:
             finals = {
                 index: self._bank.ask(index, self._statistics.unnormalize(infos[index]["terminal_observation"]))
-                for index in np.flatnonzero(dones)
+                for index in np.flatnonzero(dones).tolist()
                 if "terminal_observation" in infos[index]
             }
             self._bank.reset(dones)
             raw = new_obs if self._vec_normalize_env is None else self._vec_normalize_env.get_original_obs()
             base, self._pending = self._pending, self._bank(raw)
-            next_base = np.stack([finals.get(index, own) for index, own in enumerate(self._pending)])  # type: ignore[call-overload]
+            next_base = np.stack([finals.get(index, own) for index, own in enumerate(self._pending)])
             scaled = (self.policy.actor.scaled(part).cpu().numpy() for part in (base, next_base))
             action = np.hstack([action.reshape(len(base), -1), *scaled])
         super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)

@@ -112,7 +112,7 @@ def test_dict_and_image_observations_survive_both_stores():
         (dict(observations=SEEN + 9), "100% of observations lie outside"),
         (dict(observations=np.zeros((0, 4))), "observations is empty"),
         (dict(observations=np.array([Bomb()])), "observations is damaged, or holds pickled objects"),
-        (dict(observations=None, states=SEEN), "no observations, only actions, .*states"),
+        (dict(observations=None, pictures=SEEN), "no observations, only actions, .*pictures"),
         (dict(actions=ACTIONS + 1), r"actions has 2 at step 1, which is not in Discrete\(2\)"),
         (dict(actions=ACTIONS / 2), "actions has 0.5 at step 1"),
         (dict(actions=np.eye(2)[ACTIONS]), r"actions has shape \(5, 2\), but this environment needs \(5,\)"),

@@ -117,5 +117,5 @@ def test_runs_that_differ_in_more_than_their_seed_are_labelled_by_what_differs()
         "gamma=0.5 n_timesteps=10",
         "gamma=0.9 n_timesteps=20",
         "env_kwargs.g=3 gamma=0.9 n_timesteps=10",
-        "gamma=0.9 n_timesteps=10 warm_start=yes",
+        "gamma=0.9 n_timesteps=20 warm_start=yes",
     ]

@@ -94,12 +94,19 @@ def test_a_loaded_model_reports_and_follows_a_change_and_only_a_change(trained, 
     assert model.simulate([308], [[314.0]]).observations.mean() == pytest.approx(308 + 0.3 * (6 + offset), abs=0.6)
 
 
+class StartsCool(Heater):
+    def reset(self, **options):
+        super().reset(**options)
+        self.temperature = 307.0
+        return self._observe(), {}
+
+
 def test_a_loaded_model_does_not_forget_its_terminations_or_its_rewards():
     data = logs(15)
     data["terminations"] = data["next_observations"][:, 0] > 314
     data["rewards"] = data["rewards"] - 1000 * data["terminations"]
     HMBSAC.from_spaces(*SPACES, **TINY | dict(model_gradient_steps=150)).learn_offline(data, 0).save("model")
-    model = HMBSAC.load("model", Heater(), gradient_steps=1, train_freq=20)
+    model = HMBSAC.load("model", StartsCool(), gradient_steps=1, train_freq=20)
     n_fits = int(model.world_model.n_fits)
     result = model.learn(60).simulate([319], [[320.0]] * 2)
     assert model.world_model.n_fits > n_fits
