@@ -3,14 +3,15 @@
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ext import MBSAC, viewing
 from sb3_ext._registry import ALGORITHMS
-from sb3_ext.common import views
-from sb3_ext.gail import gail
+from sb3_ext.gail import cloning, gail
 from sb3_ext.gail.cloning import pretrain
 from tests.support import ROOT, sb3_ext, zoo
 
@@ -30,7 +31,16 @@ def tiny_sizes(monkeypatch):
     setup = BaseAlgorithm._setup_learn
     monkeypatch.setattr(BaseAlgorithm, "_setup_learn", lambda self, steps, *rest: setup(self, min(steps, 130), *rest))
     monkeypatch.setattr(gail, "pretrain", lambda *arguments: pretrain(*arguments[:-1], 2))
-    monkeypatch.setattr(views, "MAX_EPISODE_STEPS", 30)
+    monkeypatch.setattr(viewing, "MAX_EPISODE_STEPS", 30)
+    monkeypatch.setattr(cloning, "START_STEPS", 2)
+    offline, estimate = MBSAC.learn_offline, MBSAC.estimate_return
+
+    def shortly_offline(self, data, gradient_steps, **options):
+        self.model_gradient_steps, self.gradient_steps, self.train_freq = 2, 1, 20
+        return offline(self, data, 5, **options)
+
+    monkeypatch.setattr(MBSAC, "learn_offline", shortly_offline)
+    monkeypatch.setattr(MBSAC, "estimate_return", lambda *arguments, n_steps: estimate(*arguments, 5))
 
 
 def run_command(line, monkeypatch):
@@ -40,6 +50,8 @@ def run_command(line, monkeypatch):
             # A run that the page takes for granted. Most have a best model, too.
             env = name.replace("SB3Ext-", "SB3Ext/")
             sb3_ext("train", "--algo", algo, "--env", env, "--eval-freq", 100 if algo == "sac" else -1, "--eval-episodes", 1)
+    if "--minari" in words and sys.version_info < (3, 11):
+        return
     if words[0] == "python":
         zoo(monkeypatch, words[2].removeprefix("rl_zoo3."), *words[3:])
     elif words[1] == "sweep":

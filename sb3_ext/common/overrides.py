@@ -214,7 +214,12 @@ class Adjustable(BaseAlgorithm):
         previous, fixed = cls._settings_of(saved | lacking), cls._fixed_settings()
         refuse_changes(overrides, previous, fixed)
         early = {_attribute(name): overrides[name] for name in overrides.keys() - fixed - cls._applied_after_build()}
-        model = super().load(path, env, device, stand_ins, print_system_info, force_reset, **lacking | early)
+        try:
+            model = super().load(path, env, device, stand_ins, print_system_info, force_reset, **lacking | early)
+        except RuntimeError as error:
+            if (replaced := stand_ins.keys() & fixed) and "state_dict" in str(error):
+                raise ValueError(f"{min(replaced)} in custom_objects does not fit the saved networks: {error}") from error
+            raise
         if overrides:
             model._override(overrides, previous)
         model._warn_of_raw_observations()

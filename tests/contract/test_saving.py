@@ -89,7 +89,7 @@ def test_overrides_at_load_take_effect_or_are_refused(name):
     cls, env = type(model), gym.make(CONTRACTS[name].env)
     loaded = cls.load(
         "model", env, learning_rate="const_0.25", policy_kwargs=CONTRACTS[name].tiny["policy_kwargs"], **inputs(name, env)
-    ).learn(40)
+    ).learn(40, log_interval=None)
     assert loaded.logger.name_to_value["train/learning_rate"] == 0.25
     with pytest.raises(ValueError, match=r"'lerning_rate'\. Did you mean 'learning_rate'"):
         cls.load("model", lerning_rate=0.1)

@@ -41,13 +41,14 @@ def hugging_face(**columns):
 
 
 def minari_id():
+    pytest.importorskip("minari")
     env = gym.make("CartPole-v1")
     load(IMITATION).save_minari("test/cart-v0", env.observation_space, env.action_space, env.spec)
     return "test/cart-v0"
 
 
 def minari_dataset():
-    import minari
+    minari = pytest.importorskip("minari")
 
     return minari.load_dataset(minari_id())
 
@@ -95,6 +96,7 @@ def test_dict_and_image_observations_survive_both_stores():
         observations=random_demonstrations(env, 11)["observations"], rewards=[0] * 10
     )
     load(fields, env).save("demos.npz")
+    pytest.importorskip("minari")
     load(fields, env).save_minari("toy-v0", env.observation_space, env.action_space)
     step_by_step = [dict(a=a, b=b) for a, b in zip(*fields["observations"].values(), strict=True)]
     for source in ("demos.npz", "toy-v0", fields | dict(observations=step_by_step)):
@@ -157,6 +159,7 @@ def test_the_size_limit_is_checked_before_anything_is_read(source, monkeypatch):
 def test_what_is_missing_is_named(monkeypatch):
     with pytest.raises(FileNotFoundError, match=r"nothing\.npz"):
         load("nothing.npz")
+    pytest.importorskip("minari")
     with pytest.raises(FileNotFoundError, match="minari download some/thing-v0"):
         load("some/thing-v0")
     with pytest.raises(ValueError, match="Did you mean 'shipped:Pendulum-v1'"):

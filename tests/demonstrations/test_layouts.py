@@ -4,7 +4,6 @@ import warnings
 
 import gymnasium as gym
 import h5py
-import minari
 import numpy as np
 import pytest
 from gymnasium.envs.classic_control import PendulumEnv
@@ -115,6 +114,7 @@ def test_actions_in_other_units_are_refused_and_unclipped_ones_are_clipped():
 
 
 def test_a_recording_for_minari_recovers_its_environment_with_its_time_limit(monkeypatch):
+    minari = pytest.importorskip("minari")
     monkeypatch.setitem(
         gym.registry, "ByClass-v0", gym.envs.registration.EnvSpec("ByClass-v0", PendulumEnv, max_episode_steps=20)
     )

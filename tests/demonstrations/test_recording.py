@@ -65,6 +65,7 @@ def test_record_writes_what_the_environment_would_replay(algo, monkeypatch):
     zoo(monkeypatch, "train", *(tiny_flags(algo, normalize=True) if algo == "mbsac" else stock), "-n", 16)
     run, env = f"logs/{algo}/Pendulum-v1_1", gym.make("Pendulum-v1")
     sb3_ext("record", run, "--episodes", 2, "--out", "demos.npz", "--seed", 5)
+    pytest.importorskip("minari")
     sb3_ext("record", f"{run}/Pendulum-v1.zip", "--episodes", 2, "--minari", "mine-v0", "--seed", 5)
     data = load_demonstrations("demos.npz", env)
     np.testing.assert_equal(load_demonstrations("mine-v0", env).fields(), data.fields())

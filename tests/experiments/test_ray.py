@@ -28,6 +28,7 @@ class KillsItsRayWorker(BaseCallback):
 @pytest.fixture
 def ray_address(tmp_path, monkeypatch):
     """A one-node Ray that stays on 127.0.0.1."""
+    pytest.importorskip("ray")
     # Without this file in the home folder, Ray queries cloud metadata services even with usage reporting off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     monkeypatch.setenv("HOME", str(tmp_path))
