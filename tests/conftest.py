@@ -7,7 +7,7 @@ import torch as th
 os.environ["OMP_NUM_THREADS"] = "1"
 th.set_num_threads(1)
 # Every worker of every SubprocVecEnv would otherwise import torch anew.
-multiprocessing.set_forkserver_preload(["stable_baselines3"])
+multiprocessing.set_forkserver_preload(["stable_baselines3", "sb3_ext.checkpoint", "tests.support"])
 
 
 @pytest.fixture(autouse=True)

@@ -35,7 +35,12 @@ def copy_final_observations(env: VecEnv) -> None:
 
 
 def shaped(obs: Any, space: spaces.Space) -> Any:
-    """An array of the space's shape, or a dict with its keys alone, from whatever the environment returned."""
+    """An array of the space's shape, or a dict with its keys alone, from whatever the environment returned.
+
+    One that does not fit stays as it is: a wrapper that changes the space may have left it alone, and PPO may never read it.
+    """
     if isinstance(space, spaces.Dict):
-        return {key: shaped(obs[key], part) for key, part in space.items()}
-    return np.reshape(obs, space.shape or ())
+        fits = isinstance(obs, dict) and obs.keys() >= space.keys()
+        return {key: shaped(obs[key], part) for key, part in space.items()} if fits else obs
+    shape = space.shape or ()
+    return np.reshape(obs, shape) if not isinstance(obs, dict) and np.size(obs) == np.prod(shape) else obs

@@ -12,7 +12,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext import ResidualSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.envs.arm_kinematics import reach
+from sb3_ext.residual_sac.views import figures
 from sb3_ext.robotics import Controller
+from sb3_ext.viewing import ViewOptions
 from tests.algorithms import tiny
 from tests.plants import PI, AsController, Heater, mean_return
 from tests.support import SignalAt, differences, python, snapshot
@@ -98,6 +100,8 @@ def test_a_base_with_a_state_is_asked_once_a_step_and_its_actions_are_trained_wi
         assert base == pytest.approx(controller(buffer.observations[row, 1])[0], abs=1e-2)
         assert next_base == pytest.approx(copy.copy(controller)(buffer.next_observations[row, 1])[0], abs=1e-2)
     assert model._n_updates > 0
+    lines = figures(tiny("residual_sac", Heater(), base_policy=PI()), ViewOptions(Path()))["corrections"].axes[0].lines
+    np.testing.assert_allclose(*(line.get_ydata() for line in lines), atol=1e-6)
 
 
 def test_predict_carries_the_bases_state_and_a_resume_keeps_it():
