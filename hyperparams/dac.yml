@@ -3,7 +3,7 @@
 
 default:
   policy: MlpPolicy
-  n_timesteps: 200000
+  n_timesteps: 100000
 
 Pendulum-v1:
   policy: MlpPolicy
