@@ -16,8 +16,11 @@ import numpy as np
 from compare_quad_tank import score, score_model
 from scipy.optimize import minimize
 from scipy.stats import spearmanr
+from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext import HMBSAC
+from sb3_ext import BC, GAIL, HMBSAC
+from sb3_ext._registry import ALGORITHMS
+from sb3_ext.common.yaml_files import read_mapping
 from sb3_ext.demonstrations import Demonstrations
 from sb3_ext.envs.quad_tank import QuadTankPI, pi_logs
 
@@ -38,7 +41,7 @@ def scaled_pi(proportional: float, integral: float) -> QuadTankPI:
     return QuadTankPI(proportional * tuned.proportional, integral * tuned.integral)
 
 
-def against(baseline: float, model: HMBSAC, **env_kwargs: Any) -> dict[str, float]:
+def against(baseline: float, model: Any, **env_kwargs: Any) -> dict[str, float]:
     cost, n_overflows = score_model(model, **env_kwargs)
     return {"cost_ratio": round(cost / baseline, 3), "overflows": n_overflows}
 
@@ -66,6 +69,15 @@ def trusting(folder: Path, seed: int) -> dict[str, Any]:
     """The ablation: the same training, with a cost for leaving the data that is too small to matter."""
     data = Demonstrations.from_table(pi_logs(10_000, seed), **COLUMNS)
     return against(score(QuadTankPI)[0], HMBSAC("MlpPolicy", TASK, seed=seed, pessimism=1e-9).learn_offline(data))
+
+
+def imitation(folder: Path, seed: int) -> dict[str, Any]:
+    """For docs/imitation.md: the same logs, without their rewards."""
+    data, baseline = Demonstrations.from_table(pi_logs(10_000, seed), **COLUMNS), score(QuadTankPI)[0]
+    entry = read_mapping(ALGORITHMS["gail"].hyperparams)["default"]
+    del entry["n_timesteps"]
+    gail = GAIL(env=make_vec_env(TASK, entry.pop("n_envs")), demonstrations=data, seed=seed, **entry).learn(100_000)
+    return {"bc": against(baseline, BC("MlpPolicy", TASK, data, seed=seed).learn()), "gail": against(baseline, gail)}
 
 
 def bands(folder: Path, seed: int) -> dict[str, Any]:
@@ -144,7 +156,8 @@ def drift_without_buffer(folder: Path, seed: int) -> dict[str, Any]:
 
 
 PARTS = {
-    part.__name__: part for part in (offline, bad_logs, trusting, bands, returns, online, retune, drift, drift_without_buffer)
+    part.__name__: part
+    for part in (offline, bad_logs, trusting, imitation, bands, returns, online, retune, drift, drift_without_buffer)
 }
 
 

@@ -66,6 +66,23 @@ class ToyEnv(gym.Env):
         return self.observation_space.sample(), 1.0, over and self.terminates, over and not self.terminates, {}
 
 
+class Fails(gym.Wrapper):
+    """Once, on its 26th step."""
+
+    def __init__(self, env, with_nan=False):
+        super().__init__(env)
+        self.with_nan, self.steps = with_nan, 0
+
+    def step(self, action):
+        self.steps += 1
+        obs, *rest = self.env.step(action)
+        if self.steps == 26 and not Path("mended").exists():
+            if not self.with_nan:
+                raise ConnectionError("simulator lost")
+            obs = obs * np.nan
+        return obs, *rest
+
+
 def constant(obs, action=(0.0,)):
     """A controller."""
     return np.tile(action, (length(obs), 1))

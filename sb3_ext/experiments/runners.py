@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import time
 from collections import deque
@@ -69,7 +70,10 @@ def run_on_ray(todo: list[Job], log_folder: Path, sweep_folder: Path, address: s
         raise ValueError("--ray needs the address of a running cluster. To run on this machine, use --jobs.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = import_extra("ray", "ray")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     ray.init(address=address, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+    # Ray's own handler would end this process before the jobs have saved.
+    signal.signal(signal.SIGTERM, on_sigterm)
     running = {}
     try:
         task = ray.remote(num_cpus=1, max_retries=RAY_RETRIES, retry_exceptions=[ChildProcessError])(_ray_task)

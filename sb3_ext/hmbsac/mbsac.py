@@ -9,6 +9,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
 
+from sb3_ext.checkpoint.plain import capture_generators, restore_generators
 from sb3_ext.common.arguments import FunctionLike
 from sb3_ext.common.replay import n_transitions
 from sb3_ext.common.schedules import ScheduleLike
@@ -16,7 +17,9 @@ from sb3_ext.hmbsac import rules
 from sb3_ext.hmbsac.from_data import FromData
 from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.hmbsac.policies import MBSACPolicy
+from sb3_ext.hmbsac.start_states import given_states
 from sb3_ext.hmbsac.validation import check_model, check_settings
+from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE
 from sb3_ext.offpolicy.observations import ObservationLayout
 from sb3_ext.offpolicy.transitions import Transitions
 
@@ -224,6 +227,10 @@ class MBSAC(FromData):
         self._complained_of = set()
         self._n_buffered, self._is_continued = 0, self._n_updates > 0
 
+    def _least_updates_to_compile(self) -> float:
+        # Each step of a differentiable rollout saves about as much as a whole SAC update.
+        return MIN_UPDATES_TO_COMPILE / max(self.gradient_horizon, 1)
+
     def learn(
         self: SelfMBSAC,
         total_timesteps: int,
@@ -235,6 +242,11 @@ class MBSAC(FromData):
     ) -> SelfMBSAC:
         """As in SAC, but logging after every episode, since a run has few."""
         check_model(self)
+        if self.start_state_fn is not None:
+            # It is tried now, before the warm-up has cost any steps, and leaves the random generators as they were.
+            generators = capture_generators()
+            given_states(self.start_state_fn, 2, self.policy.layout, self.device)
+            restore_generators(generators)
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def get_checkpoint_state(self) -> dict[str, Any]:

@@ -166,10 +166,6 @@ class Training(Modelling, CompiledSAC):
             return rules.updates_ahead(self._task_size(), self._n_known(), self._total_timesteps - self.num_timesteps)
         return super()._updates_ahead()
 
-    def _least_updates_to_compile(self) -> float:
-        # Each step of a differentiable rollout saves about as much as a whole SAC update.
-        return super()._least_updates_to_compile() / max(self.gradient_horizon, 1)
-
     def _learning_rate(self) -> float:
         by_rule = self.lr_schedule is self._schedule_by_rule
         rate = (

@@ -81,7 +81,7 @@ def test_stopped_twice(case):
     assert differences(final(case, 1), final(case, 2)) == []
 
 
-@pytest.mark.parametrize(("name", "exit_code"), [("SIGTERM", 143), ("SIGINT", 0)])
+@pytest.mark.parametrize(("name", "exit_code"), [("SIGTERM", 143), pytest.param("SIGINT", 0, marks=pytest.mark.slow)])
 def test_a_signal_to_the_whole_process_group_with_subprocess_environments(name, exit_code):
     arguments = flags("sac", "--vec-env", "subproc", "--eval-freq", -1, callback=[signal_at(55, name=name, group=True)])
     result = python("-m", "sb3_ext.cli", *arguments, check=False)

@@ -28,24 +28,7 @@ from sb3_ext.zoo.saved_runs import load_run
 from tests.algorithms import CONTRACTS, STEPPING, tiny
 from tests.checkpoint.test_exact_resume import flags, signal_at
 from tests.checkpoint.test_run_folder import RUN, small_sac, steps_kept
-from tests.support import SignalAt, python, sb3_ext, zoo
-
-
-class Fails(gym.Wrapper):
-    """Once, on its 26th step."""
-
-    def __init__(self, env, with_nan=False):
-        super().__init__(env)
-        self.with_nan, self.steps = with_nan, 0
-
-    def step(self, action):
-        self.steps += 1
-        obs, *rest = self.env.step(action)
-        if self.steps == 26 and not Path("mended").exists():
-            if not self.with_nan:
-                raise ConnectionError("simulator lost")
-            obs = obs * np.nan
-        return obs, *rest
+from tests.support import Fails, SignalAt, python, sb3_ext, zoo
 
 
 @pytest.mark.parametrize("name", STEPPING)
@@ -86,7 +69,7 @@ def test_statistics_that_nan_has_reached_do_not_displace_a_good_checkpoint():
 
 def test_the_zoo_keeps_a_run_that_failed_in_its_warm_up():
     with pytest.raises(ConnectionError):
-        sb3_ext(*flags("dqn", learning_starts=1000, env_wrapper=f"{__name__}.Fails"))
+        sb3_ext(*flags("dqn", learning_starts=1000, env_wrapper="tests.support.Fails"))
     assert steps_kept(RUN) == [0, 25]
 
 

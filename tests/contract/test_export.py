@@ -39,7 +39,7 @@ class InKelvin(gym.ObservationWrapper):
         return 300 + 20 * obs
 
 
-@pytest.mark.parametrize("kind", ["normalised", "dict", "kelvin"])
+@pytest.mark.parametrize("kind", ["normalised", "dict", pytest.param("kelvin", marks=pytest.mark.slow)])
 def test_the_exported_file_acts_as_predict_does(name, kind):
     contract = CONTRACTS[name]
     obs = "dict" if kind == "dict" and "dict" in contract.observations else "box"

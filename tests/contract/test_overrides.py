@@ -161,18 +161,32 @@ def needs(name):
     return inputs(name, CONTRACTS[name].env) if name in IMITATORS else {}
 
 
-PATHS = (by_load, by_custom_objects, by_warm_start, by_assignment, by_hyperparams)
+BY_BUILDING = (by_load, by_custom_objects, by_warm_start, by_hyperparams)
 
 
-@pytest.mark.parametrize(("name", "argument"), [(name, argument) for name in ALGORITHMS for argument in arguments(name)])
+CASES = [(name, argument) for name in ALGORITHMS for argument in arguments(name)]
+
+
+@pytest.mark.parametrize(("name", "argument"), CASES)
 def test_an_override_takes_effect_or_is_refused(name, argument):
+    """Assignment acts on a built model. The other four paths all build one, and take turns here."""
+    check(name, argument, [by_assignment, BY_BUILDING[CASES.index((name, argument)) % len(BY_BUILDING)]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "argument"), CASES)
+def test_the_same_on_every_path(name, argument):
+    check(name, argument, [by_assignment, *BY_BUILDING])
+
+
+def check(name, argument, paths):
     context = {} if (name, argument) == ("residual_sac", "sde_sample_freq") else CONTEXT.get(argument, {})
     build = functools.partial(tiny, name, **context)
     first = build(task(name))
     first.save("model")
     value = other_value(argument, getattr(first, argument, None))
     expected = None
-    for path in PATHS:
+    for path in paths:
         try:
             model = path(name, argument, deepcopy(value))
         except ValueError as error:

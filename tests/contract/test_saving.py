@@ -122,7 +122,9 @@ def test_foreign_and_newer_models_are_refused(name, monkeypatch):
         type(model).load("newer")
 
 
-@pytest.mark.parametrize(("stop_at", "subprocesses"), [(4, False), (33, False), (45, True)])
+@pytest.mark.parametrize(
+    ("stop_at", "subprocesses"), [(4, False), (33, False), pytest.param(45, True, marks=pytest.mark.slow)]
+)
 def test_a_resumed_run_equals_an_unbroken_one(name, stop_at, subprocesses):
     envs = []
 

@@ -85,7 +85,7 @@ def test_compiled_equals_eager_and_resumes_exactly():
 @pytest.mark.parametrize(("threshold", "compiled"), [(50, 1), (60, 0)])
 def test_auto_compiles_only_a_run_long_enough(threshold, compiled, monkeypatch, capsys):
     monkeypatch.setattr(mbsac, "MIN_UPDATES_TO_COMPILE", threshold)
-    monkeypatch.setattr(compiler, "_compiled", lambda function, on_cpu: function)
+    monkeypatch.setattr(compiler, "_compiled_update", lambda function, on_cpu: function)
     assert tiny("mbsac", verbose=1).learn(40).logger.name_to_value["train/compiled"] == compiled
     assert ("compiling the update" if compiled else "running eagerly") in capsys.readouterr().out
 
