@@ -15,6 +15,8 @@ from sb3_ext.offpolicy.transitions import Transitions
 MIN_NEW_STEPS, MIN_OLD_STEPS = 15, 300
 # The share of held-out errors that lie below the usual limit, and the least limit, in deviations of the target.
 USUAL_QUANTILE, LEAST_ERROR = 0.9, 0.1
+# A slope is believed once the new steps spread as widely as this many of the old ones did.
+RIDGE = 10.0
 
 
 class Usual(NamedTuple):
@@ -43,18 +45,37 @@ def surprise(errors: Tensor, deviations: Tensor, usual: Usual) -> Tensor:
     return errors[familiar].abs().median(0).values / usual.error
 
 
+def error_trend(inputs: Tensor, errors: Tensor, elsewhere: Tensor) -> Tensor:
+    """The (m, outputs) errors to expect at other (m, inputs), by a ridge regression of (n, outputs) on (n, inputs).
+
+    The largest tenth of the errors is cut down first, so that a rare jump does not tilt it.
+    """
+    limit = errors.abs().quantile(USUAL_QUANTILE, dim=0)
+    errors, centre = errors.clamp(-limit, limit), inputs.mean(0)
+    inputs, penalty = inputs - centre, RIDGE * th.eye(len(centre), device=centre.device)
+    return errors.mean(0) + (elsewhere - centre) @ th.linalg.solve(inputs.T @ inputs + penalty, inputs.T @ errors)
+
+
 @th.no_grad()
-def rehearsal(world: WorldModel, policy: MBSACPolicy, normalize: Normalizer, n: int) -> Transitions:
+def rehearsal(
+    world: WorldModel, policy: MBSACPolicy, normalize: Normalizer, n: int, changed: Transitions | None = None
+) -> Transitions:
     """``n`` steps from the remembered states, as the model itself predicts them.
 
     Fitted on a few new episodes alone, it would forget every other state. These hold it in place wherever new data is
     silent, and give way where that speaks, since each fit starts from the predictions of the last.
+
+    :param changed: The steps since the task changed. The trend of the model's errors on them is carried to these states.
     """
     obs = world.visited[th.randint(len(world.visited), (n,))]
     action = policy.sample(normalize.obs(obs))[:, : policy.action_dim]
     prediction = world.predict(obs, action)
     next_obs = obs + (prediction.mean + prediction.aleatoric_std * th.randn_like(prediction.mean))[:, :-1]
-    units, terminated = world.units(), world.terminates(action, next_obs).float()
+    units = world.units()
+    if changed is not None:
+        seen = units.scale(changed.obs, changed.action)
+        next_obs += error_trend(seen, world.errors(changed)[:, :-1], units.scale(obs, action))
+    terminated = world.terminates(action, next_obs).float()
     reward = units.reward(prediction.mean[:, -1]) + terminated * units.ending_reward(next_obs)
     return Transitions(obs, action, reward, next_obs, terminated)
 

@@ -159,9 +159,9 @@ class Modelling(ExtOffPolicy):
         train, holdout = real.split(self.holdout_ratio, MAX_FIT_DATA)
         seen = everything = train.join(holdout)
         if missing > 0:
-            rehearsed = drift.rehearsal(
-                world, self.policy, self._normalizer(), rules.n_rehearsed(len(train.obs), missing, self._n_current is not None)
-            )
+            changed = None if self._n_current is None else seen
+            n_rehearsed = rules.n_rehearsed(len(train.obs), missing, changed is not None)
+            rehearsed = drift.rehearsal(world, self.policy, self._normalizer(), n_rehearsed, changed)
             train, everything = train.join(rehearsed), seen.join(rehearsed, drift.remembered_extremes(world, seen))
         n_new = self._steps_since_fit if world.n_fits > 0 else len(real)
         world.fit_terminal_bonus(everything)

@@ -122,8 +122,11 @@ def ensemble_kwargs(task_size: int, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def n_rehearsed(n_new: int, missing: float, is_outdated: bool) -> int:
-    """The remembered steps in a fit that lacks the share ``missing`` of its data. Few, if the task has changed since."""
-    return max(round(missing * (n_new / 8 if is_outdated else max(n_new, 500) / 3)), 1)
+    """The remembered steps in a fit that lacks the share ``missing`` of its data.
+
+    If the task has changed, they give way as the new steps grow, since the trend corrects their states but not their rewards.
+    """
+    return max(round(10_000 / max(n_new, 50) if is_outdated else missing * max(n_new, 500) / 3), 1)
 
 
 def offline_fits(n_transitions: int) -> int:

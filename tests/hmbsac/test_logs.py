@@ -77,6 +77,13 @@ def test_surprise_counts_only_the_steps_that_the_model_was_sure_of():
     assert drift.surprise(errors, 5 * th.ones(40, 2), usual).tolist() == [0, 0]
 
 
+def test_the_trend_of_errors_is_followed_where_the_steps_show_it_and_a_jump_is_not():
+    inputs = th.stack([th.randn(2000), th.ones(2000)], 1)
+    errors = th.stack([0.2 + 0.5 * inputs[:, 0], 100.0 * (th.arange(2000) % 50 == 0)], 1)
+    trend = drift.error_trend(inputs, errors, th.tensor([[0.0, 1], [1, 9]]))
+    th.testing.assert_close(trend, th.tensor([[0.2, 0], [0.7, 0]]), atol=0.1, rtol=0)
+
+
 @pytest.mark.parametrize("with_buffer", [False, True])
 @pytest.mark.parametrize("offset", [0, -6])
 def test_a_loaded_model_reports_and_follows_a_change_and_only_a_change(trained, with_buffer, offset):
