@@ -13,6 +13,8 @@ from sb3_ext.offpolicy.transitions import Transitions
 
 # A change is judged on this many familiar steps at least, by a model that was fitted on at least this many.
 MIN_NEW_STEPS, MIN_OLD_STEPS = 15, 300
+# Early in a first run, the model is often wrong where its members agree, with no change of the task.
+MIN_STEPS_FROM_SCRATCH = 5000
 # The share of held-out errors that lie below the usual limit, and the least limit, in deviations of the target.
 USUAL_QUANTILE, LEAST_ERROR = 0.9, 0.1
 # A slope is believed once the new steps spread as widely as this many of the old ones did.

@@ -133,7 +133,7 @@ class Modelling(ExtOffPolicy):
         learned = slice(None if self._learns_reward() else -1)
         errors = (world.errors(new) / world.target_scaler.std)[:, learned]
         self.logger.record("model/new_data_error", float(errors.square().mean()))
-        if self._usual is None:
+        if self._usual is None or (not self._is_continued and self._n_known() < drift.MIN_STEPS_FROM_SCRATCH):
             return
         usual = drift.Usual(*(part[learned] for part in self._tensors(self._usual)))
         surprise = drift.surprise(errors, world.epistemic_deviations(new)[:, learned], usual)
