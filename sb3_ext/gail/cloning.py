@@ -13,7 +13,7 @@ from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.demonstrations import Demonstrations
-from sb3_ext.onpolicy.units import adapt_units
+from sb3_ext.onpolicy.units import ActionUnits, adapt_units
 
 BATCH_SIZE = 128
 LEARNING_RATE = 1e-3
@@ -46,6 +46,10 @@ def pretrain(policy: ActorCriticPolicy, expert: Demonstrations, pipeline: Observ
     """Scale the observations by the expert's, and clone."""
     scale_by_expert(policy, expert, pipeline)
     clone_behaviour(policy, expert, pipeline, n_steps, LEARNING_RATE)
+    if any(isinstance(module, ActionUnits) for module in policy.modules()):
+        # Noise across the whole range of a plant's actions would throw it far from any state that the clone knows.
+        narrow = (START_NOISE * Batches(policy, expert, pipeline).deviation).log()
+        policy.log_std.data.copy_(th.minimum(policy.log_std.data, narrow))
 
 
 class Batches:

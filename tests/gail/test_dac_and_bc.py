@@ -38,7 +38,8 @@ def clone():
 
 def test_all_three_clone_in_kelvin(clone):
     assert_acts_as_the_expert(clone)
-    assert_acts_as_the_expert(GAIL("MlpPolicy", Heater(), EXPERT, pretrain_steps=500, **SMALL).learn(0))
+    assert_acts_as_the_expert(gail := GAIL("MlpPolicy", Heater(), EXPERT, pretrain_steps=500, **SMALL).learn(0))
+    assert gail.policy.log_std.exp().item() == pytest.approx(0.3 * EXPERT["actions"].std(), rel=1e-3)
     assert_acts_as_the_expert(DAC("MlpPolicy", Heater(), EXPERT, pretrain_steps=300, learning_starts=20, **SMALL).learn(24))
 
 
