@@ -160,8 +160,7 @@ class Modelling(ExtOffPolicy):
         seen = everything = train.join(holdout)
         if missing > 0:
             changed = None if self._n_current is None else seen
-            n_rehearsed = rules.n_rehearsed(len(train.obs), missing, changed is not None)
-            rehearsed = drift.rehearsal(world, self.policy, self._normalizer(), n_rehearsed, changed)
+            rehearsed = drift.rehearsal(world, self.policy, self._normalizer(), rules.n_rehearsed(missing), changed)
             train, everything = train.join(rehearsed), seen.join(rehearsed, drift.remembered_extremes(world, seen))
         n_new = self._steps_since_fit if world.n_fits > 0 else len(real)
         world.fit_terminal_bonus(everything)

@@ -121,12 +121,12 @@ def ensemble_kwargs(task_size: int, given: dict[str, Any]) -> dict[str, Any]:
     } | given
 
 
-def n_rehearsed(n_new: int, missing: float, is_outdated: bool) -> int:
+def n_rehearsed(missing: float) -> int:
     """The remembered steps in a fit that lacks the share ``missing`` of its data.
 
-    If the task has changed, they give way as the new steps grow, since the trend corrects their states but not their rewards.
+    They take the place of what is missing. With fewer, the members fit the noise in the first few new steps.
     """
-    return max(round(10_000 / max(n_new, 50) if is_outdated else missing * max(n_new, 500) / 3), 1)
+    return max(round(2000 * missing), 1)
 
 
 def offline_fits(n_transitions: int) -> int:
