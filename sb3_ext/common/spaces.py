@@ -22,6 +22,10 @@ class SpacesOnly(gym.Env):
         return map_parts(lambda part: np.zeros(part.shape, part.dtype), self.observation_space), {}
 
 
+def default_policy(observation_space: spaces.Space) -> str:
+    return "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy"
+
+
 def parts(value: Any) -> dict[str, Any]:
     """The entries of a Dict space or observation. Anything else is one entry, named ""."""
     return dict(value) if isinstance(value, Mapping) else {"": value}

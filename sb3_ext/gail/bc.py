@@ -17,7 +17,7 @@ from sb3_ext.common.arguments import arguments_for, require_between, require_int
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.safeguards import safeguarded
 from sb3_ext.common.schedules import ScheduleLike
-from sb3_ext.common.spaces import SpacesOnly, refuse_shifted
+from sb3_ext.common.spaces import SpacesOnly, default_policy, refuse_shifted
 from sb3_ext.common.threads import training_threads
 from sb3_ext.demonstrations.data import Demonstrations
 from sb3_ext.demonstrations.loading import DemonstrationsLike
@@ -91,7 +91,7 @@ class BC(Imitating):
     @classmethod
     def from_spaces(cls: type[SelfBC], observation_space: spaces.Space, action_space: spaces.Space, **kwargs: Any) -> SelfBC:
         """A model for a user who has no environment. ``kwargs`` are the constructor's."""
-        policy = kwargs.pop("policy", "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy")
+        policy = kwargs.pop("policy", default_policy(observation_space))
         return cls(policy, SpacesOnly(observation_space, action_space), **kwargs)
 
     def _check_settings(self) -> None:
@@ -196,8 +196,7 @@ class BC(Imitating):
         )
         if issubclass(algorithm, Imitating):
             kwargs.setdefault("demonstrations", self.demonstrations)
-        default = "MultiInputPolicy" if isinstance(self.observation_space, spaces.Dict) else "MlpPolicy"
-        model = safeguarded(algorithm)(kwargs.pop("policy", default), env, **kwargs)
+        model = safeguarded(algorithm)(kwargs.pop("policy", default_policy(self.observation_space)), env, **kwargs)
         with training_threads(model.policy):
             cloning.start_as(model, replace(expert, actions=actions))
         return model

@@ -10,7 +10,6 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecFrameStack
 from torch import Tensor
 
@@ -211,10 +210,8 @@ class DAC(Adversarial, CompiledSAC):
             ]
         )
         rate = self.lr_schedule(self._current_progress_remaining)
-        for optimizer in self._optimizers():
-            update_learning_rate(optimizer, rate)
-        self.logger.record("train/learning_rate", rate)
-        flags = [(self._n_updates + i + 1) % self.policy_delay == 0 for i in range(gradient_steps)]
+        self._set_learning_rate(rate)
+        flags = self._actor_turns(gradient_steps)
         structure, learner = self._learner()
         figures = [
             self._update(structure, learner, real, normalize, batch_size, flags[first : first + BATCHES_AT_ONCE], rate)

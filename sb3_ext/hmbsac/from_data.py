@@ -69,8 +69,7 @@ class FromData(Training, OwnLoop):
     def _take_over(self, real: RealData) -> None:
         """Follow the controller that gathered the data: clone it, and let the critics catch up before the actor moves."""
         self._starts_from_data = True
-        if self.auto_scale:
-            self._update_scales(real)
+        self._update_scales(real)
         view = self.policy.view(self._normalizer())
 
         def sample(n: int) -> tuple[Tensor, Tensor]:
@@ -116,8 +115,7 @@ class FromData(Training, OwnLoop):
             if self._n_updates == 0:
                 self._take_over(real)
             else:
-                if self.auto_scale:
-                    self._update_scales(real)
+                self._update_scales(real)
                 self._watch_for_drift()
                 self._fit_model(real := self._real_data(), rules.offline_fits(len(real)))
             self.logger.dump(self._n_updates)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
+from stable_baselines3.common.utils import FloatSchedule
 from torch import Tensor
 
 from sb3_ext.common.arguments import FunctionLike
@@ -83,8 +83,7 @@ class Training(Modelling, CompiledSAC):
     def train(self, gradient_steps: int, batch_size: int) -> None:
         self._count_added()
         real = self._real_data()
-        if self.auto_scale:
-            self._update_scales(real)
+        self._update_scales(real)
         n_real = self._n_real(batch_size)
         if real.buffer.size() < 2:
             # Too little to split into training and holdout data.
@@ -101,6 +100,8 @@ class Training(Modelling, CompiledSAC):
         return min(max(round(self._now("real_ratio") * batch_size), 0), batch_size)
 
     def _update_scales(self, real: RealData) -> None:
+        if not self.auto_scale:
+            return
         first = self.policy.obs_scaler.count == 0
         if first or self._steps_since_scaling >= SCALE_FREQ:
             self.policy.observe(real.latest(len(real) if first else self._steps_since_scaling), self._normalizer())
@@ -173,9 +174,7 @@ class Training(Modelling, CompiledSAC):
             if by_rule
             else self.lr_schedule(self._current_progress_remaining)
         )
-        for optimizer in self._optimizers():
-            update_learning_rate(optimizer, rate)
-        self.logger.record("train/learning_rate", rate)
+        self._set_learning_rate(rate)
         return rate
 
     def _update_agent(
@@ -186,7 +185,7 @@ class Training(Modelling, CompiledSAC):
             agent = Agent(
                 self.policy, *self._learner(), self._update_runner(), self._normalizer(), self.gamma, rate, self._n_updates
             )
-            flags = [with_actor and (self._n_updates + i + 1) % self.policy_delay == 0 for i in range(gradient_steps)]
+            flags = self._actor_turns(gradient_steps) if with_actor else [False] * gradient_steps
             if self.gradient_horizon > 0 and n_real < batch_size:
                 assert self._imagined is not None
                 lengths = self.gradient_horizon, max(self.gradient_horizon, self.rollout_n_steps)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch as th
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import update_learning_rate
 from torch import nn
 
 from sb3_ext.common.arguments import initial_ent_coef, require_between, require_integers
@@ -46,6 +47,15 @@ class CompiledSAC(ExtOffPolicy):
 
     def _optimizers(self) -> tuple[th.optim.Optimizer, ...]:
         return self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer
+
+    def _set_learning_rate(self, rate: float) -> None:
+        for optimizer in self._optimizers():
+            update_learning_rate(optimizer, rate)
+        self.logger.record("train/learning_rate", rate)
+
+    def _actor_turns(self, gradient_steps: int) -> list[bool]:
+        """For each of the next updates, whether it steps the actor too."""
+        return [(self._n_updates + i + 1) % self.policy_delay == 0 for i in range(gradient_steps)]
 
     def _reset_ent_coefs(self) -> None:
         for log_ent_coef in self.ent_coef_optimizer.param_groups[0]["params"]:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
-from sb3_ext.common.spaces import Batch, SpacesOnly, conform, parts, require_within, take
+from sb3_ext.common.spaces import Batch, SpacesOnly, conform, default_policy, parts, require_within, take
 from sb3_ext.common.threads import training_threads
 from sb3_ext.offpolicy.base import ExtOffPolicy
 
@@ -39,7 +39,7 @@ class OwnLoop(ExtOffPolicy):
         for name, space in (("observation_space", observation_space), ("action_space", action_space)):
             if not isinstance(space, spaces.Space):
                 raise ValueError(f"{name} must be a Gymnasium space, such as Box(low, high), got {space!r}")
-        policy = kwargs.pop("policy", "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy")
+        policy = kwargs.pop("policy", default_policy(observation_space))
         model = cls(policy, SpacesOnly(observation_space, action_space), **kwargs)
         model.env = None
         return model
