@@ -1,6 +1,7 @@
 """The robotics figures that need a finished run to be played under other conditions.
 
     python scripts/evaluate_robotics.py underwater logs/underwater
+    python scripts/evaluate_robotics.py camera logs/underwater_camera
     python scripts/evaluate_robotics.py arms logs/multi_arm
 
 Each cell is the success rate of every seed, on the same episodes.
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch as th
+from rl_zoo3.utils import get_wrapper_class
 from stable_baselines3 import DDPG, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -21,15 +23,17 @@ from sb3_ext.checkpoint import warm_start
 from sb3_ext.checkpoint.warm_starting import saved_beside
 from sb3_ext.envs.underwater import head_for_goal
 from sb3_ext.robotics import Controller
+from sb3_ext.zoo.saved_runs import saved_settings
 
 UNDERWATER, ARMS = "SB3Ext/UnderwaterNav-v0", "SB3Ext/MultiArmReach-v0"
+CAMERA = "SB3Ext/UnderwaterCamera-v0"
 VISIBILITIES = (3, 10.8, 39)
 RETRAINING_STEPS = 12_000
 
 
-def successes(actor, env_id, statistics, n_episodes, **env_kwargs):
+def successes(actor, env_id, statistics, n_episodes, wrapper=None, **env_kwargs):
     """By task, and over all episodes."""
-    env, outcomes = make_vec_env(env_id, 25, 10_000, env_kwargs=env_kwargs), defaultdict(list)
+    env, outcomes = make_vec_env(env_id, 25, 10_000, wrapper_class=wrapper, env_kwargs=env_kwargs), defaultdict(list)
     if statistics is not None:
         env = VecNormalize.load(statistics, env)
         env.training = False
@@ -53,6 +57,15 @@ def underwater(models, _):
             yield path.parents[3].name, f"{visibility} m", rates["all"]
 
 
+def camera(models, _):
+    for path in models:
+        model, statistics = PPO.load(path), saved_beside(path, "vecnormalize")
+        wrapper = get_wrapper_class(saved_settings(path.with_suffix(""))[0])
+        for visibility in VISIBILITIES:
+            rates = successes(model, CAMERA, statistics, 100, wrapper, visibility=visibility)
+            yield path.parents[3].name, f"{visibility} m", rates["all"]
+
+
 def arms(models, scratch):
     for path in models:
         env = make_vec_env(ARMS, 6, env_kwargs={"arms": "unseen"})
@@ -65,13 +78,15 @@ def arms(models, scratch):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("underwater", "arms"))
+    parser.add_argument("what", choices=("underwater", "camera", "arms"))
     parser.add_argument("logs", type=Path, help="the sweep's folder")
     args = parser.parse_args()
     th.set_num_threads(1)
     if not (paths := sorted(args.logs.glob("*/*/seed_*/*/*/SB3Ext-*.zip"))):
         parser.error(f"{args.logs} holds no finished run")
     table = defaultdict(list)
-    for *key, rate in {"underwater": underwater, "arms": arms}[args.what](paths, args.logs / "retrained_statistics.pkl"):
+    for *key, rate in {"underwater": underwater, "camera": camera, "arms": arms}[args.what](
+        paths, args.logs / "retrained_statistics.pkl"
+    ):
         table[" | ".join(key)].append(f"{rate:.2f}")
     print("\n".join(f"| {key} | {' / '.join(rates)} |" for key, rates in table.items()))

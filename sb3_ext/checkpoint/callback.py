@@ -6,7 +6,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -123,17 +123,22 @@ class ResumableCallback(BaseCallback):
     def _on_rollout_start(self) -> None:
         if self._resumed:
             self._restore()
-        steps, last = self.model.num_timesteps, self._saved_at
-        if self._signals.received:
+        must_stop, is_due = self._decide()
+        if must_stop:
             try:
                 self._save(rollout_started=True)
             finally:
                 self._release()
             self._obey_signal()
-        is_due = last is None or (self.save_freq > 0 and steps // self.save_freq > last // self.save_freq)
-        if is_due or time.monotonic() >= self._due_at:
+        if is_due:
             self._save_or_warn(rollout_started=True)
         self._in_rollout = True
+
+    def _decide(self) -> tuple[bool, bool]:
+        """Whether to save and stop, and whether to save and go on."""
+        steps, last = self.model.num_timesteps, self._saved_at
+        is_due = last is None or (self.save_freq > 0 and steps // self.save_freq > last // self.save_freq)
+        return self._signals.received is not None, is_due or time.monotonic() >= self._due_at
 
     def _on_step(self) -> bool:
         return True
@@ -189,6 +194,16 @@ class ResumableCallback(BaseCallback):
             self._due_at = started + max(self.save_seconds, 20 * (time.monotonic() - started))
 
     def _save(self, rollout_started: bool, after_failure: bool = False) -> None:
+        self._write(rollout_started, after_failure)
+
+    def _write(
+        self,
+        rollout_started: bool,
+        after_failure: bool,
+        notes: dict[str, Any] | None = None,
+        attachments: Mapping[str, Iterable[bytes]] | None = None,
+    ) -> Path:
+        """:param notes: More entries for the manifest."""
         model = self.model
         self._saved_at = model.num_timesteps
         buffer = getattr(model, "replay_buffer", None)
@@ -223,6 +238,7 @@ class ResumableCallback(BaseCallback):
             "working_folder": self._working_folder,
         }
         arrays = {} if buffer is None else take_out_arrays(state["buffer"])
-        path = self._store.write(model, manifest, state, self.keep, arrays)
+        path = self._store.write(model, manifest | (notes or {}), state, self.keep, arrays, attachments)
         if self.verbose >= 1:
             print(f"Saved {path}")
+        return path

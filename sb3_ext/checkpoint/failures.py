@@ -7,11 +7,12 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.common.normalization import ObservationStatistics
+from sb3_ext.common.patching import Patch
 
 _PHASES = ("collect_rollouts", "train", "evaluate_candidates")
 
 
-class FailureWatch:
+class FailureWatch(Patch):
     """Until ``release``, an exception in one of the model's phases calls ``on_failure`` on its way out."""
 
     def __init__(self, model: BaseAlgorithm, on_failure: Callable[[], None]) -> None:
@@ -28,19 +29,7 @@ class FailureWatch:
 
             return run
 
-        excluded = model._excluded_save_params
-        patches = {name: watched(getattr(model, name)) for name in _PHASES if hasattr(model, name)}
-        patches["_excluded_save_params"] = lambda: [*excluded(), *patches]
-        self._attributes = vars(model)
-        self._shadowed = {name: self._attributes.get(name) for name in patches}
-        self._attributes.update(patches)
-
-    def release(self) -> None:
-        while self._shadowed:
-            name, own = self._shadowed.popitem()
-            self._attributes.pop(name, None)
-            if own is not None:
-                self._attributes[name] = own
+        super().__init__(model, **{name: watched(getattr(model, name)) for name in _PHASES if hasattr(model, name)})
 
 
 def is_worth_saving(model: BaseAlgorithm) -> bool:

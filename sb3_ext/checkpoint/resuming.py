@@ -35,10 +35,14 @@ def resume(
     :param callback: The run's callbacks, newly built. They get their state back. A ``ResumableCallback`` is added.
     :param total_timesteps: A new total, counted from the run's start, to extend it.
     :param logger: For a run that had a custom one. By default, logging goes on in the same TensorBoard folder.
+    :param progress_bar: Show one, as ``learn`` does.
+    :param device: Where the model goes on training.
     """
     store = CheckpointStore(save_path)
     checkpoint = store.claim_latest()
     try:
+        if checkpoint.n_workers > 1:
+            raise CheckpointError(f"{store.run_folder} was trained by several workers: resume it with sb3-ext resume.")
         steps, state = remaining_steps(checkpoint, total_timesteps), checkpoint.state()
         if steps == 0:
             print(finished_message(store.run_folder, checkpoint, "total_timesteps"))

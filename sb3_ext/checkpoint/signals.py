@@ -30,7 +30,7 @@ class DeferredSignals:
         # SB3 tells no callback when ``learn`` ends in an exception, so this handler can outlive it.
         learning = is_learning(self._model, frame)
         if learning and self.received is None:
-            self.received, self._received_at = signal.Signals(number), time.monotonic()
+            self.note(signal.Signals(number))
         elif not learning or number == signal.SIGINT or time.monotonic() - self._received_at > ECHO_SECONDS:
             self.release()
             if learning and self._on_abort is not None:
@@ -39,6 +39,11 @@ class DeferredSignals:
             if learning:
                 # The program has a handler of its own, or ignores the signal.
                 self.stop()
+
+    def note(self, request: signal.Signals) -> None:
+        """Take this as the request to stop, unless there is one already."""
+        if self.received is None:
+            self.received, self._received_at = request, time.monotonic()
 
     def release(self) -> None:
         while self._previous:

@@ -6,10 +6,10 @@ import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 import numpy as np
@@ -44,6 +44,14 @@ class Checkpoint:
     pickled_state: bytes | None = None
     damaged: tuple[Path, ...] = ()
 
+    @property
+    def n_workers(self) -> int:
+        return self.manifest.get("n_workers", 1)
+
+    def attachment(self, name: str) -> Iterator[bytes]:
+        with zipfile.ZipFile(self.path) as archive, archive.open(name) as member:
+            yield from read_chunks(member)
+
     def state(self) -> dict[str, Any]:
         if self.pickled_state is not None:
             return pickle.loads(self.pickled_state)
@@ -63,6 +71,11 @@ class Checkpoint:
     def set_damaged_aside(self) -> None:
         for path in self.damaged:
             path.replace(path.with_suffix(".damaged"))
+
+
+def read_chunks(file: IO[bytes]) -> Iterator[bytes]:
+    while chunk := file.read(_CHUNK_BYTES):
+        yield chunk
 
 
 def _chunks(array: np.ndarray) -> Iterator[memoryview]:
@@ -106,10 +119,15 @@ class CheckpointStore:
         state: dict[str, Any],
         keep: int,
         arrays: Mapping[str, np.ndarray] | None = None,
+        attachments: Mapping[str, Iterable[bytes]] | None = None,
     ) -> Path:
         """Add a checkpoint, and only then drop all but the last ``keep``."""
-        path, arrays = self.folder / f"step_{model.num_timesteps}.ckpt", arrays or {}
-        manifest = {"format": CHECKPOINT_FORMAT} | plain_numbers(manifest) | {"arrays": list(arrays)}
+        path, arrays, attachments = self.folder / f"step_{model.num_timesteps}.ckpt", arrays or {}, attachments or {}
+        manifest = (
+            {"format": CHECKPOINT_FORMAT}
+            | plain_numbers(manifest)
+            | {"arrays": list(arrays), "attachments": list(attachments)}
+        )
         clean_optimizers(model)
         model.save(saved_model := io.BytesIO())
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -117,9 +135,10 @@ class CheckpointStore:
             archive.writestr("model.zip", saved_model.getvalue())
             with archive.open("state.pkl", "w", force_zip64=True) as member:
                 cloudpickle.dump(state, member)
-            for name, array in arrays.items():
+            streams: dict[str, Iterable[Any]] = {name: _chunks(array) for name, array in arrays.items()}
+            for name, chunks in (streams | dict(attachments)).items():
                 with archive.open(name, "w", force_zip64=True) as member:
-                    for chunk in _chunks(array):
+                    for chunk in chunks:
                         member.write(chunk)
         for old in self.paths()[:-keep]:
             old.unlink()
@@ -152,7 +171,7 @@ def _read(path: Path, damaged: tuple[Path, ...]) -> Checkpoint:
         manifest = json.loads(archive.read("manifest.json"))
         if manifest["format"] > CHECKPOINT_FORMAT:
             raise CheckpointError(f"{path} has checkpoint format {manifest['format']}: upgrade sb3-ext to resume it.")
-        for name in ("state.pkl", *manifest.get("arrays", ())):
+        for name in ("state.pkl", *manifest.get("arrays", ()), *manifest.get("attachments", ())):
             # Reading a member to its end checks its CRC.
             with archive.open(name) as member:
                 while member.read(_CHUNK_BYTES):

@@ -35,6 +35,8 @@ def warm_start(
     :param vec_normalize: The same for the ``VecNormalize`` statistics. ``env`` is wrapped if it has to be.
     :param overrides: New values for the constructor's arguments, such as ``clip_range=0.1`` to keep PPO close to what
         it knows. Each takes effect or is refused by name.
+    :param algorithm: The class to load, ours or stock.
+    :param path: The saved model.
     """
     env = maybe_make_env(env, 0)
     if statistics := _chosen(vec_normalize, path, "vecnormalize"):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from sb3_ext import __version__
 
-COMMANDS = ("train", "resume", "sweep", "report", "record", "convert", "inspect", "export")
+COMMANDS = ("train", "resume", "sweep", "report", "record", "convert", "inspect", "export", "train-depth")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
     parser.add_argument("--stop-with-stdin", action="store_true", help=argparse.SUPPRESS)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    modules = {name: importlib.import_module(f"sb3_ext.cli.{name}") for name in COMMANDS}
+    modules = {name: importlib.import_module(f"sb3_ext.cli.{name.replace('-', '_')}") for name in COMMANDS}
     for name, module in modules.items():
         module.configure(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))
     args, args_left = parser.parse_known_args(argv)

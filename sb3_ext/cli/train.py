@@ -15,6 +15,7 @@ COMMON_FLAGS = f"""common flags (python -m rl_zoo3.train --help lists them all):
   -conf FILE            a hyperparameter file, or shipped:NAME
   --hyperparams K:V ..  values in Python, such as gamma:0.9 "learning_rate:'lin_0.001'"
   --save-freq STEPS     steps between checkpoints (default: a tenth of the run, or 5 minutes; 0 for none)
+  --n-workers N         train a2c, ddpg, dqn, ppo, sac or td3 in N processes; -n counts the steps of all
   -i MODEL.zip          warm-start from a saved model
   -f FOLDER, -tb FOLDER where runs and TensorBoard's files go"""
 
@@ -23,17 +24,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """The Zoo parses every other flag itself."""
     parser.usage, parser.epilog = "sb3-ext train --algo NAME --env ID [the Zoo's flags]", COMMON_FLAGS
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    # Or the start of one of the Zoo's flags would be taken for this one.
+    parser.allow_abbrev = False
+    parser.add_argument("--n-workers", type=int, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> None:
+    from sb3_ext.zoo.parallel import manager_class, team
+    from sb3_ext.zoo.worker import follow
+
+    with team(args.n_workers) as workers:
+        if workers is None or workers.is_leader:
+            _train(args.zoo_flags, manager_class(workers))
+        else:
+            follow(workers)
+
+
+def _train(flags: list[str], manager: type) -> None:
     import gymnasium
     from rl_zoo3.train import train
 
     from sb3_ext.zoo.patches import managing_stock_algorithms
 
-    argv, sys.argv = sys.argv, ["sb3-ext train", *args.zoo_flags]
+    argv, sys.argv = sys.argv, ["sb3-ext train", *flags]
     try:
-        with managing_stock_algorithms():
+        with managing_stock_algorithms(manager):
             train()
     except (SyntaxError, NameError) as error:
         *_, last = traceback.extract_tb(error.__traceback__)

@@ -27,18 +27,22 @@ def _is_users_choice() -> bool:
 
 
 @contextmanager
-def training_threads(policy: nn.Module, chosen: bool = False) -> Iterator[None]:
+def training_threads(policy: nn.Module, chosen: bool = False, n_processes: int = 1) -> Iterator[None]:
     """The number of threads for training ``policy``. It is put back afterwards.
 
     :param chosen: The present number is known to be the user's, so blocks inside this one keep it too.
+    :param n_processes: How many like this one share the machine's cores.
     """
-    before, token = th.get_num_threads(), _chosen.set(chosen or _chosen.get())
-    narrow = before > 1 and not _is_users_choice() and sum(weight.numel() for weight in policy.parameters()) <= SMALL_POLICY
+    before = threads = th.get_num_threads()
+    token = _chosen.set(chosen or _chosen.get())
+    if before > 1 and not _is_users_choice():
+        is_small = sum(weight.numel() for weight in policy.parameters()) <= SMALL_POLICY
+        threads = 1 if is_small else max(before // n_processes, 1)
     try:
-        if narrow:
-            th.set_num_threads(1)
+        if threads != before:
+            th.set_num_threads(threads)
         yield
     finally:
         _chosen.reset(token)
-        if narrow:
+        if threads != before:
             th.set_num_threads(before)

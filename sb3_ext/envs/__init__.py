@@ -10,3 +10,5 @@ gymnasium.register("SB3Ext/ArmReach-v0", "sb3_ext.envs.arm_reach:ArmReachEnv", m
 gymnasium.register("SB3Ext/MultiArmReach-v0", "sb3_ext.envs.multi_arm:MultiArmReachEnv", max_episode_steps=50)
 gymnasium.register("SB3Ext/UnderwaterNav-v0", "sb3_ext.envs.underwater:UnderwaterNavEnv", max_episode_steps=500)
 gymnasium.register("SB3Ext/QuadTank-v0", "sb3_ext.envs.quad_tank:QuadTankEnv", max_episode_steps=200)
+gymnasium.register("SB3Ext/UnderwaterCamera-v0", "sb3_ext.envs.underwater_camera:UnderwaterCameraEnv", max_episode_steps=500)
+gymnasium.register("SB3Ext/PixelReach-v0", "sb3_ext.envs.pixel_reach:PixelReachEnv", max_episode_steps=25)

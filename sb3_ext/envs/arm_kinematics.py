@@ -41,6 +41,8 @@ def reach(obs: dict[str, Any], encoder_error: float = 0.0, gain: float = 4.0) ->
     """Joint speeds toward the goal by damped least squares, for a batch of ArmReach's observations.
 
     :param encoder_error: Radians by which it misreads every joint. It then stops beside the goal.
+    :param obs: A batch of observations.
+    :param gain: The speed for each unit of error.
     """
     joints = obs["observation"][:, 3:].reshape(len(obs["observation"]), -1, 3)
     points, jacobian = forward_kinematics(joints[..., ANGLE] + encoder_error, joints[..., LENGTH])
@@ -50,12 +52,19 @@ def reach(obs: dict[str, Any], encoder_error: float = 0.0, gain: float = 4.0) ->
 
 
 def toward_goal(obs: dict[str, Any]) -> np.ndarray:
-    """An expert in the tip's own space: straight to the goal."""
+    """An expert in the tip's own space: straight to the goal.
+
+    :param obs: A batch of observations.
+    """
     return (10 * (obs["desired_goal"] - obs["achieved_goal"])).clip(-1, 1)
 
 
 def around_goal(obs: dict[str, Any], radius: float = 0.1) -> np.ndarray:
-    """An expert in the tip's own space: around the goal, in a level circle."""
+    """An expert in the tip's own space: around the goal, in a level circle.
+
+    :param obs: A batch of observations.
+    :param radius: Of the circle, in metres.
+    """
     outward = obs["achieved_goal"] - obs["desired_goal"]
     heading = np.arctan2(outward[:, 1], outward[:, 0]) + 0.5
     ahead = radius * np.stack([np.cos(heading), np.sin(heading), np.zeros_like(heading)], 1)

@@ -111,7 +111,13 @@ class QuadTankPI:
 
 
 def pi_logs(n_steps: int = 10_000, seed: int = 0, controller: QuadTankPI | None = None, noise: float = 0.5) -> Any:
-    """A DataFrame such as a plant's historian would give, of a PI controller with noise of this deviation on its volts."""
+    """A DataFrame such as a plant's historian would give, of a PI controller with noise of this deviation on its volts.
+
+    :param n_steps: The rows.
+    :param seed: Of the episodes and the noise.
+    :param controller: By default, the tuned one.
+    :param noise: In volts.
+    """
     import pandas as pd
 
     env, controller, rng = gym.make("SB3Ext/QuadTank-v0"), controller or QuadTankPI(), np.random.default_rng(seed)

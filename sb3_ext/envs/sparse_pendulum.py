@@ -22,13 +22,23 @@ def _tolerance(value: Any, low: float, high: float, width: float) -> Any:
 
 
 def reward(obs: Any, action: Any, next_obs: Any, action_cost: float = 0.2, skip: int = 1) -> Any:
-    """The reward of one step, as a ``reward_fn``. For an action held ``skip`` steps, the last one stands for them all."""
+    """The reward of one step, as a ``reward_fn``. For an action held ``skip`` steps, the last one stands for them all.
+
+    :param obs: A batch of observations before a step.
+    :param action: The actions.
+    :param next_obs: The observations after it.
+    :param action_cost: As in the environment.
+    :param skip: The steps for which an action is held.
+    """
     at_top = _tolerance(next_obs[..., 0], 0.95, 1, 0.1) * _tolerance(next_obs[..., 2], -0.5, 0.5, 0.5)
     return skip * (at_top + action_cost * (_tolerance(action[..., 0], -0.1, 0.1, 0.1) - 1))
 
 
 def start_states(n: int) -> Tensor:
-    """Uniform angles and speeds of up to 2 rad/s, as a ``start_state_fn``."""
+    """Uniform angles and speeds of up to 2 rad/s, as a ``start_state_fn``.
+
+    :param n: How many to draw.
+    """
     angle = 2 * math.pi * th.rand(n)
     return th.stack([angle.cos(), angle.sin(), 4 * th.rand(n) - 2], dim=1)
 

@@ -27,6 +27,8 @@ class UnderwaterNavEnv(gym.Env):
     :param image_size: (rows, columns) of the depth image, which spans 60° by 90°.
     :param visibility: In metres, or "random": log-uniform from 3 to 39, drawn for each episode.
     :param observe_visibility: Add a noisy reading of its logarithm to the observation.
+    :param history: The steps in an observation.
+    :param n_pillars: The obstacles between the start and the goal.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012
@@ -64,14 +66,25 @@ class UnderwaterNavEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        self._furnish()
+        self.seen = {key: np.repeat(part, self.history, 0) for key, part in self._sense(np.zeros(2)).items()}
+        return self._observation(), {}
+
+    def _furnish(self) -> None:
+        """Draw the episode's start, goal, pillars and water."""
         uniform = self.np_random.uniform
         self.place, self.yaw = np.array([0, 0, uniform(1, 3)]), uniform(-0.5, 0.5)
         self.goal = np.array([GOAL_DISTANCE, uniform(-1, 1), uniform(1, 3)])
         self.pillars = uniform([2.5, -3, 0.2, 2], [GOAL_DISTANCE - 2, 3, 0.5, 6], (self.n_pillars, 4))
         drawn = math.exp(uniform(*np.log(VISIBILITY_RANGE)))
         self.episode_visibility = drawn if self.visibility == "random" else float(self.visibility)
-        self.seen = {key: np.repeat(part, self.history, 0) for key, part in self._sense(np.zeros(2)).items()}
-        return dict(self.seen), {}
+
+    def _observation(self) -> dict[str, np.ndarray]:
+        return dict(self.seen)
+
+    def _look(self, distances: np.ndarray) -> dict[str, np.ndarray]:
+        """The camera's readings, given how far ahead each pixel's ray ends."""
+        return {"depth": self.np_random.normal(maths.seen_depth(distances, self.episode_visibility), DEPTH_NOISE).clip(0, 1)}
 
     def _goal_reading(self) -> np.ndarray:
         x, y, offset = self.goal - self.place
@@ -79,9 +92,7 @@ class UnderwaterNavEnv(gym.Env):
 
     def _sense(self, action: np.ndarray) -> dict[str, np.ndarray]:
         distances = maths.cast_rays(self.place, self.yaw + self.yaws, self.slopes, self.pillars)
-        depth = self.np_random.normal(maths.seen_depth(distances[:-1, :-1], self.episode_visibility), DEPTH_NOISE)
-        readings = {
-            "depth": depth.clip(0, 1),
+        readings = self._look(distances[:-1, :-1]) | {
             "goal": self._goal_reading(),
             "sonar": distances[-1, -1:].clip(0, SONAR_RANGE),
             "action": action,
@@ -96,7 +107,7 @@ class UnderwaterNavEnv(gym.Env):
         self.place = self.place + np.array([SPEED * math.cos(self.yaw), SPEED * math.sin(self.yaw), climb])
         self.seen = {key: np.concatenate([self.seen[key][1:], part]) for key, part in self._sense(action).items()}
         reward, ending = maths.outcome(self._goal_reading(), climb, self.place[2], maths.clearance(self.place, self.pillars))
-        return dict(self.seen), reward, ending is not None, False, {"is_success": ending == "arrival"}
+        return self._observation(), reward, ending is not None, False, {"is_success": ending == "arrival"}
 
     def render(self) -> Any:
         """From above. Pillars low enough to pass over are pale."""
@@ -110,5 +121,8 @@ class UnderwaterNavEnv(gym.Env):
 
 
 def head_for_goal(obs: dict[str, Any]) -> np.ndarray:
-    """A controller that ignores obstacles, for a batch of observations."""
+    """A controller that ignores obstacles, for a batch of observations.
+
+    :param obs: A batch of observations.
+    """
     return (obs["goal"][:, -1, 1:] / [MAX_CLIMB, MAX_TURN]).clip(-1, 1)

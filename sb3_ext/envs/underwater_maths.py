@@ -9,6 +9,10 @@ CRASH_DISTANCE, CRASH_HEIGHT, CRASH_DEPTH = 0.5, 0.12, 0.24
 ARRIVAL_DISTANCE = 0.6
 CRASH_REWARD = -10.0
 CAMERA_RANGE = 6.0
+# A ray that meets nothing ends this far away.
+FAR = 50.0
+# How fast water dims red, green and blue, relative to green.
+ABSORPTION = np.array([2.5, 1.0, 1.1])
 
 
 def cast_rays(place: np.ndarray, yaws: np.ndarray, slopes: np.ndarray, pillars: np.ndarray) -> np.ndarray:
@@ -35,6 +39,11 @@ def seen_depth(distances: np.ndarray, visibility: float) -> np.ndarray:
     """From 0, touching, to 1, open water. Murk makes things look farther: 5% of the contrast is left at ``visibility``."""
     distances = distances.clip(0, CAMERA_RANGE)
     return 1 - (1 - distances / CAMERA_RANGE) * 0.05 ** (distances / visibility)
+
+
+def through_water(colours: np.ndarray, water: np.ndarray, distances: np.ndarray, visibility: float) -> np.ndarray:
+    """(..., 3) colours seen from (...) distances. Each fades as exp(−k·d) into the water's, green to 5% at ``visibility``."""
+    return water + (colours - water) * np.exp(math.log(0.05) * ABSORPTION * distances[..., None] / visibility)
 
 
 def clearance(place: np.ndarray, pillars: np.ndarray) -> float:

@@ -20,7 +20,10 @@ StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
 class ReverseObservation(gym.ObservationWrapper):
-    """Gives a vector's entries in reverse order. Its bounds are infinite, so ``reverse=False`` has the same space."""
+    """Gives a vector's entries in reverse order. Its bounds are infinite, so ``reverse=False`` has the same space.
+
+    :param reverse: False keeps the order.
+    """
 
     def __init__(self, env: gym.Env, reverse: bool = True) -> None:
         super().__init__(env)
@@ -76,7 +79,10 @@ class SuccessIfRewarded(gym.Wrapper):
 
 
 class NameTask(gym.Wrapper):
-    """Reports ``info["task"]``, by which ``SuccessLogCallback`` tells environments apart."""
+    """Reports ``info["task"]``, by which ``SuccessLogCallback`` tells environments apart.
+
+    :param name: The task's name.
+    """
 
     def __init__(self, env: gym.Env, name: str) -> None:
         super().__init__(env)
@@ -94,7 +100,11 @@ def _require_vector(space: spaces.Space | None, size: int, what: str) -> spaces.
 
 
 class PadObservation(gym.ObservationWrapper):
-    """Appends zeros to a vector, or to the entry ``key`` of a Dict, up to ``size``. Its bounds become infinite."""
+    """Appends zeros to a vector, or to the entry ``key`` of a Dict, up to ``size``. Its bounds become infinite.
+
+    :param size: The length of the padded vector.
+    :param key: The entry to pad, if the observation is a Dict.
+    """
 
     def __init__(self, env: gym.Env, size: int, key: str = "observation") -> None:
         super().__init__(env)
@@ -114,7 +124,10 @@ class PadObservation(gym.ObservationWrapper):
 
 
 class PadAction(gym.ActionWrapper):
-    """Takes ``size`` numbers in [-1, 1], drops those that the environment lacks, and scales the rest to its bounds."""
+    """Takes ``size`` numbers in [-1, 1], drops those that the environment lacks, and scales the rest to its bounds.
+
+    :param size: The length of an action.
+    """
 
     def __init__(self, env: gym.Env, size: int) -> None:
         super().__init__(env)

@@ -10,7 +10,12 @@ __all__ = ["ChangeEnvCallback"]
 
 
 class ChangeEnvCallback(BaseCallback):
-    """Changes the task in mid-run: calls a method of the training and evaluation environments, once, after ``step``."""
+    """Changes the task in mid-run: calls a method of the training and evaluation environments, once, after ``step``.
+
+    :param step: Counted over all environments.
+    :param method: The method's name.
+    :param kwargs: Its arguments.
+    """
 
     def __init__(self, step: int, method: str, kwargs: dict[str, Any] | None = None) -> None:
         super().__init__()

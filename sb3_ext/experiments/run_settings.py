@@ -30,7 +30,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def read_settings(run_folder: Path, summary: dict[str, Any]) -> Settings:
-    """The hyperparameters, the environments' arguments, the length, and whether it was a warm start."""
+    """The hyperparameters, the environments' arguments, the length, the workers, and whether it was a warm start."""
     folder = next((path.parent for path in run_folder.glob("*/args.yml")), run_folder)
     flags, settings = _read(folder / "args.yml"), _read(folder / "config.yml")
     for name in ("env_kwargs", "eval_env_kwargs"):
@@ -41,6 +41,8 @@ def read_settings(run_folder: Path, summary: dict[str, Any]) -> Settings:
     settings["n_timesteps"] = str(summary.get("total_timesteps") or asked or summary.get("num_timesteps"))
     if flags.get("trained_agent"):
         settings["warm_start"] = "yes"
+    if "n_workers" in flags:
+        settings["n_workers"] = flags["n_workers"]
     return {name: _text(value) for name, value in settings.items()}
 
 

@@ -15,7 +15,7 @@ JOB_FORMAT = 1
 JOB_NAME = "job.json"
 MAX_JOBS = 10_000
 
-_COUNTS = ("n_timesteps", "eval_freq", "eval_episodes", "n_eval_envs", "save_freq")
+_COUNTS = ("n_timesteps", "eval_freq", "eval_episodes", "n_eval_envs", "save_freq", "n_workers")
 _MAPPINGS = ("hyperparams", "env_kwargs")
 _SETTINGS = (*_COUNTS, *_MAPPINGS, "conf_file", "device", "gym_packages")
 _AXES = ("algos", "envs", "seeds")

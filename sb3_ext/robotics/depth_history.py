@@ -23,6 +23,7 @@ class DepthHistoryExtractor(BaseFeaturesExtractor):
     :param image_key: The entry that holds the (history, rows, columns) images.
     :param image_dim: The features that the images become.
     :param embedding_dims: The same for other entries, by key: 96 for goal, 64 for action, and otherwise 32.
+    :param filters: Of the three convolutions.
     """
 
     def __init__(

@@ -41,6 +41,9 @@ def preload_demonstrations(
     The steps count towards the statistics of a ``VecNormalize``, through which the buffer is read.
 
     :param exact_actions: Refuse any action outside the action space, instead of clipping it.
+    :param model: An off-policy model.
+    :param demonstrations: Anything that ``load_demonstrations`` takes.
+    :param min_steps: Refuse data with fewer usable steps.
     """
     if not isinstance(model, OffPolicyAlgorithm) or model.replay_buffer is None:
         raise ValueError(f"Preloading needs an off-policy model, got {type(model).__name__}.")
@@ -74,7 +77,10 @@ def preload_demonstrations(
 
 
 class PreloadCallback(BaseCallback):
-    """Calls ``preload_demonstrations`` when training starts on an empty buffer, and so not when a run is resumed."""
+    """Calls ``preload_demonstrations`` when training starts on an empty buffer, and so not when a run is resumed.
+
+    :param demonstrations: Anything that ``load_demonstrations`` takes.
+    """
 
     def __init__(self, demonstrations: DemonstrationsLike) -> None:
         super().__init__()

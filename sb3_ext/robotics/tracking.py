@@ -21,8 +21,11 @@ class ExpertTracking(gym.Wrapper):
     distance by which it misses, in units of ``step_size``. ``info["tracking_error"]`` has it in the position's own units.
 
     :param experts: Each is what ``Controller`` takes. It sees the clean observation, and acts in the position's space.
-    :param sensor_noise: The deviation added to each reading, in its own units. ``action_noise`` is the same for actions.
-    :param position_key: The Dict observation's entry that holds the position. ``sensor_key`` holds the other readings.
+    :param step_size: How far an expert's action of 1 moves the target.
+    :param sensor_noise: The deviation added to each reading, in its own units.
+    :param action_noise: The same for actions.
+    :param position_key: The Dict observation's entry that holds the position.
+    :param sensor_key: The entry that holds the other readings.
     """
 
     def __init__(

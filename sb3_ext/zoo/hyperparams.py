@@ -7,6 +7,7 @@ from typing import Any
 from sb3_ext._registry import HYPERPARAMS_FOLDER
 from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
 from sb3_ext.common.yaml_files import number, read_mapping, whole_number
+from sb3_ext.zoo.stock_extras import extra_keys
 
 # Keys that the Zoo itself consumes.
 _ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
@@ -44,7 +45,7 @@ def read_entry(path: str, env_id: str, is_atari: bool) -> dict[str, Any]:
 def checked(hyperparams: dict[str, Any], cls: type) -> dict[str, Any]:
     """Refuse unknown names, and give each number the type that its argument wants."""
     parameters = constructor_parameters(cls)
-    refuse_unknown(hyperparams, {*parameters, *_ZOO_COUNTS, *_ZOO_OTHERS} - _FROM_FLAGS, cls.__name__)
+    refuse_unknown(hyperparams, {*parameters, *_ZOO_COUNTS, *_ZOO_OTHERS, *extra_keys(cls)} - _FROM_FLAGS, cls.__name__)
     for name in ("policy", "n_timesteps"):
         if name not in hyperparams:
             raise ValueError(f"The hyperparameters must include {name}.")

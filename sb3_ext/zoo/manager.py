@@ -26,6 +26,7 @@ from sb3_ext.common.safeguards import safeguarded
 from sb3_ext.common.saved_models import saved_class
 from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.threads import training_threads
+from sb3_ext.zoo import stock_extras
 from sb3_ext.zoo.hyperparams import checked, locate, read_entry
 from sb3_ext.zoo.saved_runs import params_folder_of, saved_settings
 from sb3_ext.zoo.tracking import tracked_run_id
@@ -52,14 +53,21 @@ class ResumableManager(ExperimentManager):
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         result = None
         try:
-            result = super().setup_experiment()
+            built = super().setup_experiment()
+            if built is not None:
+                self._prepare(built[0])
+            result = built
         finally:
             # After a failed start or for a search, the folder would become the "latest" run and break enjoy.
             if result is None and self._new_folder is not None:
                 self._remove_folder(self._new_folder)
-        if result is not None:
-            result[0].__class__ = safeguarded(type(result[0]))
         return result
+
+    def _prepare(self, model: BaseAlgorithm) -> None:
+        model.__class__ = safeguarded(type(model))
+
+    def _new_saver(self, *args: Any, **kwargs: Any) -> ResumableCallback:
+        return ResumableCallback(*args, **kwargs)
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         env = super().create_envs(n_envs, eval_env, no_log)
@@ -116,6 +124,13 @@ class ResumableManager(ExperimentManager):
             hyperparams |= self.load_trial(self.storage, self.study_name, self.trial_id)
         return hyperparams | (self.custom_hyperparams or {})
 
+    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        own_callbacks = stock_extras.take_callbacks(hyperparams, ALGOS[self.algo])
+        hyperparams, env_wrapper, callbacks, vec_env_wrapper = super()._preprocess_hyperparams(hyperparams)
+        stock_extras.import_extractor(hyperparams)
+        stock_extras.allow_random_goals(hyperparams)
+        return hyperparams, env_wrapper, [*callbacks, *own_callbacks], vec_env_wrapper
+
     @staticmethod
     def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
         for name in ("learning_rate", "clip_range", "clip_range_vf", "delta_std"):
@@ -127,10 +142,10 @@ class ResumableManager(ExperimentManager):
         # The Zoo would evaluate without the env_kwargs of the YAML entry.
         self.eval_env_kwargs = self._eval_env_kwargs_args or self.env_kwargs
         if self.save_freq >= 0:
-            self._saver = ResumableCallback(self.save_freq, self.save_path)
+            self._saver = self._new_saver(self.save_freq, self.save_path)
         else:
             steps = max(int(self.n_timesteps) // 10, MIN_DEFAULT_SAVE_FREQ)
-            self._saver = ResumableCallback(steps, self.save_path, save_seconds=DEFAULT_SAVE_SECONDS)
+            self._saver = self._new_saver(steps, self.save_path, save_seconds=DEFAULT_SAVE_SECONDS)
         self._saver._config = {
             "arguments": self._arguments,
             "hyperparams": self._hyperparams_as_read,

@@ -11,7 +11,8 @@ from typing import Any
 
 from sb3_ext._registry import ALGORITHMS
 
-_manage_stock = False
+# While ``sb3-ext train`` runs: the manager of every algorithm, or True for the usual one.
+_manage_stock: bool | type = False
 
 
 def register() -> None:
@@ -46,16 +47,16 @@ def _new_manager(cls: type, args: Any = None, algo: str | None = None, *_: Any, 
     if cls is ExperimentManager and (algo in ALGORITHMS or _manage_stock):
         from sb3_ext.zoo.manager import ResumableManager
 
-        cls = ResumableManager
+        cls = _manage_stock if isinstance(_manage_stock, type) else ResumableManager
     return object.__new__(cls)
 
 
 @contextmanager
-def managing_stock_algorithms() -> Iterator[None]:
-    """Within this block, the Zoo's own algorithms get our manager too."""
+def managing_stock_algorithms(manager: type | None = None) -> Iterator[None]:
+    """Within this block, the Zoo's own algorithms get our manager too, or this subclass of it."""
     global _manage_stock
     register()
-    _manage_stock = True
+    _manage_stock = manager or True
     try:
         yield
     finally:

@@ -1,0 +1,6 @@
+"""Data-parallel training of SB3's own algorithms, on ``torch.distributed``."""
+
+from sb3_ext.parallel.algorithms import data_parallel
+from sb3_ext.parallel.workers import WorkerLostError, Workers, torchrun_workers
+
+__all__ = ["WorkerLostError", "Workers", "data_parallel", "torchrun_workers"]

@@ -1,0 +1,80 @@
+"""The Zoo's runs on several workers. The leader makes the run, and tells the others what to build."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from rl_zoo3.utils import ALGOS
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext.checkpoint import ResumableCallback
+from sb3_ext.common.arguments import require_count
+from sb3_ext.parallel import Workers, data_parallel, torchrun_workers
+from sb3_ext.parallel.algorithms import require_supported
+from sb3_ext.parallel.launching import leading
+from sb3_ext.parallel.saving import SharedResumableCallback
+from sb3_ext.zoo.manager import ResumableManager
+
+
+@contextmanager
+def team(n_workers: int | None) -> Iterator[Workers | None]:
+    """The workers that torchrun has started, or else this many new ones on this machine. None stands for a single one."""
+    if n_workers is not None:
+        require_count("--n-workers", n_workers)
+    if dist.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1:
+        with torchrun_workers() as workers:
+            if n_workers not in (None, workers.size):
+                raise ValueError(f"The run needs {n_workers} workers, but torchrun has started {workers.size}.")
+            yield workers
+    elif n_workers in (None, 1):
+        yield None
+    else:
+        assert n_workers is not None
+        with leading(n_workers, "sb3_ext.zoo.worker") as workers:
+            yield workers
+
+
+def manager_class(workers: Workers | None) -> type[ResumableManager]:
+    """The Zoo builds its manager itself, with arguments that have no place for the workers."""
+    return ResumableManager if workers is None else type("ParallelManager", (ParallelManager,), {"workers": workers})
+
+
+def own_arguments(leaders: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    """Those of another worker's manager, which neither logs nor evaluates, and saves when the leader does."""
+    flags = copy(leaders["args"])
+    flags.track = False
+    quiet = {"tensorboard_log": "", "eval_freq": -1, "verbose": 0, "show_progress": False, "save_freq": 0}
+    return leaders | quiet | {"args": flags, "log_folder": str(scratch)}
+
+
+class ParallelManager(ResumableManager):
+    workers: Workers
+
+    def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
+        require_supported(ALGOS[self.algo])
+        if self.optimize_hyperparameters:
+            raise ValueError("-optimize cannot use several workers. Run several searches on one --storage instead.")
+        # It is saved with the Zoo's flags, from which a report tells runs apart.
+        self.args.n_workers = self.workers.size
+        return super().setup_experiment()
+
+    def _prepare(self, model: BaseAlgorithm) -> None:
+        data_parallel(model, self.workers)
+        # Only now, so that an error in the settings is reported once.
+        if self.workers.is_leader:
+            self.workers.leaders({"start": self._arguments})
+
+    def _new_saver(self, *args: Any, **kwargs: Any) -> ResumableCallback:
+        return SharedResumableCallback(self.workers, *args, **kwargs)
+
+    def create_callbacks(self) -> None:
+        # The Zoo turns steps into calls by this number.
+        self.n_envs *= self.workers.size
+        try:
+            super().create_callbacks()
+        finally:
+            self.n_envs //= self.workers.size
