@@ -1,4 +1,5 @@
-# Entries marked "Measured" have results in docs/options.md.
+# An entry differs from the default only in what describes its task: the length, the number of options and normalisation.
+# The results are in docs/options.md.
 
 default: &default
   policy: MlpPolicy
@@ -8,23 +9,18 @@ default: &default
   gradient_steps: 2
   batch_size: 256
   learning_rate: lin_0.001_0.00001
+  ent_coef: 0.001
+  termination_margin: 0.007
+  balance_rate: 0.002
+  diversity_coef: 0.02
+  diversity_target: 0.1
   normalize: true
-  ent_coef: 0.0005
 
-# Measured.
 CartPole-v1:
   <<: *default
-  n_timesteps: 102400
 
-# Measured.
 SB3Ext/FourRooms-v0:
   <<: *default
   n_timesteps: 64000
-  normalize: false
-  gradient_steps: 1
-  learning_rate: 0.001
-  ent_coef: 0.001
   n_options: 2
-  termination_margin: 0.007
-  balance_rate: 0.002
-  diversity_coef: lin_0.02_0.01_0.5
+  normalize: false

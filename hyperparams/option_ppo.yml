@@ -1,4 +1,5 @@
-# Entries marked "Measured" have results in docs/options.md.
+# An entry differs from the default only in what describes its task: the length, the discount and normalisation.
+# The results are in docs/options.md.
 
 default: &default
   policy: MlpPolicy
@@ -7,28 +8,22 @@ default: &default
   n_steps: 64
   batch_size: 256
   n_epochs: 5
-  learning_rate: lin_0.002_0.0001
+  learning_rate: lin_0.002_0.0002
+  gamma: 0.985
+  option_ent_coef: 0
+  usage_ent_coef: 0.5
+  diversity_coef: 0.2
+  diversity_target: 0.15
   normalize: true
 
-# Measured.
 CartPole-v1:
   <<: *default
-  n_timesteps: 102400
-  gamma: 0.98
-  gae_lambda: 0.9
 
-# Measured.
 Pendulum-v1:
   <<: *default
-  gamma: 0.9
-  n_steps: 128
 
-# Measured.
 SB3Ext/FourRooms-v0:
   <<: *default
   n_timesteps: 64000
+  gamma: 0.99
   normalize: false
-  learning_rate: 0.001
-  option_ent_coef: 0
-  usage_ent_coef: 0.6
-  diversity_coef: 0.45

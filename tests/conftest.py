@@ -17,3 +17,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     monkeypatch.chdir(tmp_path)
     th.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", nargs="+", type=int, default=[0], help="run each learning test on these seeds")
+
+
+def pytest_generate_tests(metafunc):
+    if "learning_seed" in metafunc.fixturenames:
+        metafunc.parametrize("learning_seed", metafunc.config.getoption("seeds"))

@@ -13,9 +13,11 @@ from sb3_ext import MBSAC, viewing
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.gail import cloning, gail
 from sb3_ext.gail.cloning import pretrain
+from scripts import site_pages
+from tests.algorithms import CONTRACTS
 from tests.support import ROOT, sb3_ext, zoo
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(
     r"^```python\n(?P<code>(?s:.*?))^```|^    (?P<command>(?:python -m rl_zoo3\.|sb3-ext )(?:.*\\\n)*.*)", re.M
 )
@@ -76,7 +78,7 @@ def test_examples_run(page, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8")
+    assert page.parent == ROOT or f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8")
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
         assert target.is_file(), path
@@ -87,3 +89,17 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_algorithm():
     assert set(re.findall(r"^\| `(\w+)` \|", PAGES[0].read_text(encoding="utf-8"), re.M)) == set(ALGORITHMS)
+
+
+@pytest.mark.parametrize("page", sorted({contract.doc_page for contract in CONTRACTS.values()}))
+def test_every_algorithms_page_has_the_same_sections(page):
+    sections = re.findall(r"^## (.*)", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.M)
+    assert sections == ["When to use it", "Example", "How it works", "Results", "Limits"]
+
+
+def test_the_reference_describes_every_public_name_and_argument():
+    things = {path: thing for names in site_pages.public_names().values() for path, thing in names.items()}
+    assert {row.cls for row in ALGORITHMS.values()} <= set(things.values())
+    assert [path for path, thing in things.items() if not thing.__doc__] == []
+    named = [(path, name) for path, thing in things.items() for name in site_pages.arguments(thing) if name[0] != "_"]
+    assert [(path, name) for path, name in named if name not in site_pages.descriptions(things[path])] == []

@@ -1,4 +1,4 @@
-# For --algo ddpg or td3: HER from pixels. Results are in docs/robotics.md.
+# For --algo sac: HER from pixels. Results are in docs/robotics.md.
 
 SB3Ext/PixelReach-v0:
   policy: MultiInputPolicy
@@ -11,8 +11,7 @@ SB3Ext/PixelReach-v0:
   learning_rate: lin_0.002_0.0002
   gamma: 0.9
   tau: 0.05
-  noise_type: normal
-  noise_std: 0.3
+  ent_coef: auto_0.1
   policy_kwargs:
     net_arch: [64, 64]
     features_extractor_class: sb3_ext.robotics.PixelGoalExtractor

@@ -103,7 +103,10 @@ def require_booleans(owner: object, *names: str) -> None:
 
 
 def initial_ent_coef(ent_coef: str | float) -> float:
-    """The first value of a number, "auto" or "auto_NUMBER". It is stored as a logarithm, so 0 becomes the least float."""
+    """The first value of a number, "auto" or "auto_NUMBER". It is stored as a logarithm, so 0 becomes the least float.
+
+    :param ent_coef: The setting, as SAC takes it.
+    """
     try:
         value = 1.0 if ent_coef == "auto" else float(str(ent_coef).removeprefix("auto_"))
     except ValueError:

@@ -24,7 +24,12 @@ MODEL_FORMAT = 2
 
 
 def check_overrides(cls: type, overrides: dict[str, Any], saved: dict[str, Any], fixed: Iterable[str]) -> None:
-    """Refuse, by name, an override that is misspelt or that would change one of the ``fixed`` settings."""
+    """Refuse, by name, an override that is misspelt or that would change one of the ``fixed`` settings.
+
+    :param overrides: The new values.
+    :param saved: The saved model's attributes.
+    :param fixed: The names of the settings that cannot change.
+    """
     refuse_unknown(overrides, constructor_parameters(cls).keys() - {"policy", "_init_setup_model"}, cls.__name__)
     refuse_changes(overrides, saved, fixed)
 
@@ -67,6 +72,7 @@ class ExtAlgorithm(Adjustable, Safeguards):
         self.policy_kwargs = self.policy_kwargs | {name: getattr(self, name) for name in names}
 
     def save(self, path: ModelPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """As in SB3, but an existing file is replaced only once the new one is whole."""
         self._sb3_ext_format = MODEL_FORMAT
         self._sb3_ext_class = next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("sb3_ext."))
         super().save(path, exclude, include)

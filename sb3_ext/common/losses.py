@@ -21,7 +21,7 @@ def dueling(outputs: Tensor) -> Tensor:
 
 
 def advantages(
-    rewards: Tensor, values: Tensor, next_values: Tensor, dones: Tensor, gamma: float | Tensor, gae_lambda: float
+    rewards: Tensor, values: Tensor, next_values: Tensor, dones: Tensor, gamma: float | Tensor, gae_lambda: float | Tensor
 ) -> Tensor:
     """Generalised advantage estimates (Schulman et al. 2016). Tensors are (steps, envs, ...), or broadcast to it.
 
@@ -38,6 +38,11 @@ def advantages(
 def standardized(advantage: Tensor) -> Tensor:
     """A single number stays as it is."""
     return (advantage - advantage.mean()) / (advantage.std() + 1e-8) if advantage.numel() > 1 else advantage
+
+
+def settled_scale(deviation: float, threshold: float) -> float:
+    """1 for advantages whose deviation reaches the threshold, and in proportion below it."""
+    return 1.0 if deviation >= threshold else deviation / threshold
 
 
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:

@@ -31,7 +31,11 @@ def _read_data(path: ModelPath) -> str:
 
 
 def read_saved_attributes(path: ModelPath, custom_objects: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The attributes in a saved model."""
+    """The attributes in a saved model.
+
+    :param path: The model's file.
+    :param custom_objects: Stand-ins for attributes that cannot be unpickled.
+    """
     return json_to_data(_read_data(path), custom_objects)
 
 
@@ -48,7 +52,11 @@ def pickled_names(path: ModelPath) -> set[str]:
 
 
 def same_setting(first: Any, second: Any) -> bool:
-    """Equality up to what saving does: tuples and arrays come back as lists."""
+    """Equality up to what saving does: tuples and arrays come back as lists.
+
+    :param first: One value.
+    :param second: The other.
+    """
     first, second = (value.tolist() if isinstance(value, np.ndarray) else value for value in (first, second))
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(same_setting, first, second))

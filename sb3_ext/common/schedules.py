@@ -18,6 +18,13 @@ _FORMS = "a number, const_VALUE, lin_START[_END[_FRACTION]], cos_START[_END[_FRA
 
 @dataclass(frozen=True)
 class _Transition:
+    """A change from one value to another.
+
+    :param start: The value at the start of the run.
+    :param end: The final value.
+    :param end_fraction: The share of the run after which it is reached.
+    """
+
     start: float
     end: float = 0.0
     end_fraction: float = 1.0
@@ -51,7 +58,10 @@ class ExponentialSchedule(_Transition):
 
 @dataclass(frozen=True)
 class PiecewiseSchedule:
-    """Straight lines between ``(fraction of the run, value)`` points; flat before the first and after the last."""
+    """Straight lines between ``(fraction of the run, value)`` points; flat before the first and after the last.
+
+    :param points: The pairs, with fractions that rise within [0, 1].
+    """
 
     points: Sequence[tuple[float, float]]
 
@@ -69,6 +79,7 @@ def make_schedule(value: ScheduleLike, name: str = "schedule") -> Schedule:
     """Turn a number, a string such as ``"cos_1e-3"`` or a callable into a schedule.
 
     :param name: The setting to blame in an error.
+    :param value: What is to become a schedule.
     """
     if callable(value):
         return value

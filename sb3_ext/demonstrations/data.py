@@ -29,6 +29,8 @@ class Demonstrations:
     :param truncations: (T,): the episode stopped after this step for another reason. Never true with the former.
     :param final_observations: (N, ...): what was seen after each episode's last action.
     :param env_id: The environment that they came from.
+    :param actions: (T, ...), or None if only the states are known.
+    :param rewards: (T,), or None.
     """
 
     observations: Batch

@@ -32,6 +32,7 @@ def load_demonstrations(source: DemonstrationsLike, env: gym.Env | VecEnv, exact
     They must be raw: as the environment gives them, before ``VecNormalize``, frame stacking and channel reordering.
 
     :param exact_actions: Refuse any action outside the action space. Otherwise a few are clipped, as SB3's policies' are.
+    :param source: A path, a Minari id or data set, a dict of arrays, a replay buffer, a ``Demonstrations`` or "shipped:NAME".
     """
     raw = ObservationPipeline(env).source if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
     time_limit = time_limit_of(raw)

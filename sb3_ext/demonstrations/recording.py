@@ -55,6 +55,9 @@ def record_demonstrations(
 
     :param env: One environment, with the wrappers and statistics that the policy was trained with.
     :param max_episode_steps: Where an episode is cut off, if the environment never ends it.
+    :param policy: A model, or anything else with SB3's ``predict``.
+    :param n_episodes: How many to record.
+    :param deterministic: Passed on to ``predict``.
     """
     if env.num_envs != 1 or n_episodes < 1:
         raise ValueError(f"Recording needs one environment and at least one episode, got {env.num_envs} and {n_episodes}.")

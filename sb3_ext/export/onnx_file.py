@@ -91,6 +91,8 @@ def export_onnx(model: BaseAlgorithm, path: str | Path, vec_normalize: VecNormal
     the file agrees with ``predict``.
 
     :param vec_normalize: The statistics, or their file, for a model that was loaded without its ``VecNormalize``.
+    :param model: The model to export.
+    :param path: The file to write.
     """
     onnx = import_extra("onnx", "onnx")
     normalizer: Any = load_from_pkl(vec_normalize) if isinstance(vec_normalize, str | Path) else vec_normalize

@@ -1,7 +1,7 @@
 """FeUdal networks (Vezhnevets et al. 2017), with PPO's clipping at both levels."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
@@ -34,8 +34,11 @@ class Feudal(StatefulPPO):
     Any argument not listed here is PPO's. ``gamma`` is the worker's.
 
     :param horizon: The steps that a goal looks ahead. It must not exceed ``n_steps``.
-    :param intrinsic_coef: α: the weight of following the goals in the worker's advantage.
+    :param intrinsic_coef: α: the weight of following the goals in the worker's advantage. "auto" sets it in each rollout, so
+        that this part has a tenth of the deviation of the task's part.
     :param manager_gamma: The manager's discount.
+    :param manager_gae_lambda: The manager's ``gae_lambda``. "auto" decays over ``horizon`` steps as the worker's does over
+        one, and None is the worker's.
     :param batch_size: A minibatch is as many whole environments' ``n_steps`` as fit in it, and at least one.
     """
 
@@ -45,6 +48,7 @@ class Feudal(StatefulPPO):
         "MultiInputPolicy": FeudalPolicy,
     }
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "horizon")
+    _before_format: ClassVar[dict[int, dict[str, Any]]] = {2: StatefulPPO._before_format[2] | {"manager_gae_lambda": None}}
     policy: FeudalPolicy
 
     def __init__(
@@ -53,8 +57,9 @@ class Feudal(StatefulPPO):
         env: GymEnv | str | None,
         *,
         horizon: int = 10,
-        intrinsic_coef: float = 0.1,
+        intrinsic_coef: float | Literal["auto"] = "auto",
         manager_gamma: float = 0.99,
+        manager_gae_lambda: float | Literal["auto"] | None = "auto",
         learning_rate: ScheduleLike = 1e-3,
         n_steps: int = 256,
         batch_size: int = 256,
@@ -66,6 +71,8 @@ class Feudal(StatefulPPO):
         ent_coef: float = 0.0,
         vf_coef: float = 0.5,
         max_grad_norm: float = 0.5,
+        target_kl: float | None = 0.02,
+        settling_threshold: float = 0.75,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -77,23 +84,36 @@ class Feudal(StatefulPPO):
         self.horizon = horizon
         self.intrinsic_coef = intrinsic_coef
         self.manager_gamma = manager_gamma
+        self.manager_gae_lambda = manager_gae_lambda
         super().__init__(**arguments_for(StatefulPPO, locals()))
 
     def _check_settings(self) -> None:
         super()._check_settings()
         require_integers(self, 1, "horizon")
-        require_between("intrinsic_coef", self.intrinsic_coef, 0, math.inf)
+        if self.intrinsic_coef != "auto":
+            require_between('intrinsic_coef, unless it is "auto",', self.intrinsic_coef, 0, math.inf)
+        if self.manager_gae_lambda not in ("auto", None):
+            require_between('manager_gae_lambda, unless it is "auto" or None,', self.manager_gae_lambda, 0, 1)
         require_between("manager_gamma", self.manager_gamma, 0, 1)
         if self.horizon > self.n_steps:
             raise ValueError(f"horizon={self.horizon} exceeds n_steps={self.n_steps}, so no goal's outcome would be seen.")
 
     def _setup_model(self) -> None:
         self._share_with_policy("horizon")
+        if not hasattr(self, "_sb3_ext_format"):
+            # A loaded model keeps the networks that it was saved with.
+            self.policy_kwargs = {"recurrent_critics": False} | self.policy_kwargs
         super()._setup_model()
+
+    def _manager_lambda(self) -> float:
+        if self.manager_gae_lambda == "auto":
+            return self.gae_lambda ** (1 / self.horizon)
+        return self.gae_lambda if self.manager_gae_lambda is None else self.manager_gae_lambda
 
     def train(self) -> None:
         targets = self._targets(self._rollout)
-        self._optimize(self._whole_sequences, lambda envs: self._losses(self._rollout, targets, envs))
+        scale = self._step_scale(targets.worker_advantage)
+        self._optimize(self._whole_sequences, lambda envs: self._losses(self._rollout, targets, envs), scale)
 
     def _targets(self, rollout: Rollout) -> Targets:
         first, record, next_latents = FeudalState(*rollout.first_state), rollout.record, rollout.following["latent"]
@@ -108,8 +128,9 @@ class Feudal(StatefulPPO):
         # Centred, or a worker that follows its goals well would be paid for never ending the episode.
         rewards = th.stack([rollout.rewards, intrinsic - intrinsic.mean(), rollout.rewards], 2)
         gammas = rewards.new_tensor([self.gamma, self.gamma, self.manager_gamma])
+        lambdas = rewards.new_tensor([self.gae_lambda, self.gae_lambda, self._manager_lambda()])
         next_values = rollout.following["values"] * ~rollout.terminations[..., None]
-        estimates = advantages(rewards, record["values"], next_values, rollout.dones[..., None], gammas, self.gae_lambda)
+        estimates = advantages(rewards, record["values"], next_values, rollout.dones[..., None], gammas, lambdas)
         direction, is_known = losses.transitions(record["latent"], next_latents, rollout.dones, self.horizon)
 
         cosine = losses.cosine(direction, record["own_goal"])
@@ -117,7 +138,10 @@ class Feudal(StatefulPPO):
         self.logger.record("feudal/manager_cosine", cosine[is_known].mean().item())
         self.logger.record("feudal/shuffled_cosine", losses.shuffled_cosine(directions, goals).item())
         self.logger.record("feudal/intrinsic_reward", intrinsic.mean().item())
-        worker = estimates[..., 0] + self.intrinsic_coef * estimates[..., 1]
+        task, following = estimates[..., 0], estimates[..., 1]
+        coef = losses.intrinsic_weight(task, following) if self.intrinsic_coef == "auto" else self.intrinsic_coef
+        self.logger.record("feudal/intrinsic_coef", coef)
+        worker = task + coef * following
         returns, bonus = estimates + record["values"], rollout.advantage_bonus
         for column in (0, 2):
             returns[..., column] += rollout.return_bonus
@@ -129,8 +153,10 @@ class Feudal(StatefulPPO):
 
         record, batch = rollout.record, Targets(*map(flat, targets))
         state = tuple(part[envs] for part in rollout.first_state)
+        # With the manager's present goals, so that the clipping and target_kl also see what their change does to the worker.
+        imposed = record["goal"] * (record["goal"] != record["own_goal"]).any(2, keepdim=True)
         now = self.policy.replay(
-            map_parts(flat, rollout.observations), state, record["age"][:, envs], record["goal_sum"][:, envs]
+            map_parts(flat, rollout.observations), state, record["age"][:, envs], imposed=imposed[:, envs]
         )
 
         log_ratio = now.distribution.log_prob(flat(rollout.actions)) - flat(record["log_prob"])

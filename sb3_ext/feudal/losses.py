@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 # Shorter vectors are rounding errors, and have no direction.
 MIN_LENGTH = 1e-4
+# The deviation of the goals' part of the worker's advantage, as a share of that of the task's part.
+INTRINSIC_SHARE = 0.1
 
 
 def cosine(first: Tensor, second: Tensor) -> Tensor:
@@ -39,6 +41,12 @@ def intrinsic_rewards(
     earlier_latents, is_valid = _recent(latent_history, latents, ages)
     earlier_goals, _ = _recent(goal_history, goals, ages)
     return (cosine(next_latents[:, :, None] - earlier_latents, earlier_goals) * is_valid).mean(-1)
+
+
+def intrinsic_weight(task: Tensor, following: Tensor) -> float:
+    """The weight that gives the advantages of following the goals their share, whatever the unit of the reward."""
+    spread = following.std(correction=0).item()
+    return INTRINSIC_SHARE * task.std(correction=0).item() / spread if spread > 0 else 0.0
 
 
 def transitions(latents: Tensor, next_latents: Tensor, dones: Tensor, horizon: int) -> tuple[Tensor, Tensor]:

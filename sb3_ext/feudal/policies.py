@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import require_between, require_integers
+from sb3_ext.common.arguments import require_between, require_booleans, require_integers
 from sb3_ext.feudal import losses
 from sb3_ext.onpolicy.recurrence import advance, unroll
 from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, Step
@@ -50,6 +50,8 @@ class FeudalPolicy(StatefulPolicy):
     :param embedding_dim: k: the size of the goals' embedding, through which alone the worker acts.
     :param lstm_hidden_size: The size of the worker's LSTM, and of the encoding that both levels share.
     :param random_goal_prob: The chance that a goal is replaced by a random one, unless acting deterministically.
+    :param recurrent_critics: The critics also see the LSTMs' outputs and the goals. A new model turns it off: these follow the
+        agent's own actions, and critics that fit them steer it at random for as long as the reward tells it nothing.
     """
 
     def __init__(
@@ -63,12 +65,15 @@ class FeudalPolicy(StatefulPolicy):
         lstm_hidden_size: int = 64,
         random_goal_prob: float = 0.02,
         log_std_init: float = 0.0,
+        recurrent_critics: bool = True,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("net_arch", [64])
         super().__init__(observation_space, action_space, **kwargs)
         self.horizon, self.goal_dim, self.embedding_dim = horizon, goal_dim, embedding_dim
         self.lstm_hidden_size, self.random_goal_prob = lstm_hidden_size, random_goal_prob
+        self.recurrent_critics = recurrent_critics
+        require_booleans(self, "recurrent_critics")
         sizes = ("horizon", "goal_dim", "embedding_dim", "lstm_hidden_size")
         require_integers(self, 1, *sizes)
         require_between("random_goal_prob", random_goal_prob, 0, 1)
@@ -76,16 +81,18 @@ class FeudalPolicy(StatefulPolicy):
         self.encoder = nn.Sequential(self._mlp(n_features, width, 2**0.5), self.activation_fn())
         self.manager_space = nn.Sequential(self._mlp(width, goal_dim, 2**0.5, []), nn.ReLU())
         self.manager_lstm = nn.LSTM(goal_dim, goal_dim)
+        # Without the LSTMs beneath them, the critics need a layer more of their own.
+        critic_arch = self.net_arch if recurrent_critics else [*self.net_arch, width]
         # The critics start at 0, or both levels would chase their noise until the first sparse reward.
-        self.manager_critic = self._mlp(n_features + goal_dim, 1, gain=0)
+        self.manager_critic = self._mlp(n_features + recurrent_critics * goal_dim, 1, 0, critic_arch)
         self.worker_lstm = nn.LSTM(width, width)
         self.action_embeddings = self._mlp(width, self.n_action_parameters * embedding_dim, 0.1, [])
         self.goal_embedding = nn.Linear(goal_dim, embedding_dim, bias=False)
         nn.init.orthogonal_(self.goal_embedding.weight)
-        self.worker_critic = self._mlp(n_features + width + goal_dim, 2, gain=0)
+        self.worker_critic = self._mlp(n_features + recurrent_critics * (width + goal_dim), 2, 0, critic_arch)
         is_box = isinstance(action_space, spaces.Box)
         self.log_std = nn.Parameter(th.full((self.n_action_parameters,), float(log_std_init))) if is_box else None
-        own = {name: getattr(self, name) for name in (*sizes, "random_goal_prob")}
+        own = {name: getattr(self, name) for name in (*sizes, "random_goal_prob", "recurrent_critics")}
         self._finish(lr_schedule, log_std_init=log_std_init, **own)
 
     def initial_state(self, n_envs: int) -> State:
@@ -99,9 +106,14 @@ class FeudalPolicy(StatefulPolicy):
         goal_mean = goal_sum.detach() / self.horizon
         embeddings = self.action_embeddings(worker_hidden).unflatten(1, (-1, self.embedding_dim))
         parameters = (embeddings * self.goal_embedding(goal_mean)[:, None]).sum(2)
-        worker_values = self.worker_critic(th.cat([features, worker_hidden, goal_mean], 1))
-        manager_value = self.manager_critic(th.cat([features, manager_sum / self.horizon], 1))
-        return self.distribution(parameters, self.log_std), th.cat([worker_values, manager_value], 1)
+        workers = managers = features
+        if self.recurrent_critics:
+            workers, managers = (
+                th.cat([features, worker_hidden, goal_mean], 1),
+                th.cat([features, manager_sum / self.horizon], 1),
+            )
+        values = th.cat([self.worker_critic(workers), self.manager_critic(managers)], 1)
+        return self.distribution(parameters, self.log_std), values
 
     def step(self, obs: PyTorchObs, state: State, deterministic: bool = False, goal: Tensor | None = None) -> Step:
         """:param goal: (envs, goal_dim) goals to hand the worker in place of the manager's."""
@@ -127,10 +139,14 @@ class FeudalPolicy(StatefulPolicy):
         manager = _append(last.latents, latent), manager_hidden, _append(last.manager_cell, cell)
         return Step(actions, (goals, *manager, *worker, last.age + 1), record)
 
-    def replay(self, obs: PyTorchObs, state: State, ages: Tensor, goal_sums: Tensor) -> Outputs:
-        """What ``step`` gives along (steps, envs) sequences, with the worker following the goals that it was given then.
+    def replay(
+        self, obs: PyTorchObs, state: State, ages: Tensor, goal_sums: Tensor | None = None, imposed: Tensor | None = None
+    ) -> Outputs:
+        """What ``step`` gives along (steps, envs) sequences.
 
         :param obs: With its first two axes flattened, as are the results.
+        :param goal_sums: The sums of recent goals that the worker follows. By default, they come from the present manager.
+        :param imposed: Goals that take the place of the manager's wherever they are not 0.
         """
         first = FeudalState(*state)
         features = self.features(obs)
@@ -138,10 +154,17 @@ class FeudalPolicy(StatefulPolicy):
         history, cells = first.manager_hidden.transpose(0, 1), first.manager_cell.transpose(0, 1)
         manager_hidden = unroll(self.manager_lstm, self.manager_space(encoded), ages, history, cells)
         manager_sum = losses.pooled(history, manager_hidden, ages).flatten(0, 1)
+        own_goals = F.normalize(manager_sum, dim=1)
+        if goal_sums is None:
+            goals = own_goals.detach().unflatten(0, ages.shape)
+            goals = goals if imposed is None else th.where(imposed.any(2, keepdim=True), imposed, goals)
+            goal_sums = losses.pooled(first.goals.transpose(0, 1), goals, ages)
         worker_hidden = unroll(self.worker_lstm, encoded, ages, first.worker_hidden[None], first.worker_cell[None])
         distribution, values = self._heads(features, manager_sum, worker_hidden.flatten(0, 1), goal_sums.flatten(0, 1))
-        return Outputs(distribution, F.normalize(manager_sum, dim=1), values)
+        return Outputs(distribution, own_goals, values)
 
 
 class FeudalCnnPolicy(FeudalPolicy):
+    """``FeudalPolicy`` for images."""
+
     default_extractor = NatureCNN

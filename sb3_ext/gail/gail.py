@@ -42,6 +42,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
     :param discriminator_steps: The discriminator's gradient steps after each rollout.
     :param discriminator_batch_size: Samples from each side in one of them.
     :param discriminator_kwargs: ``net_arch`` and ``activation_fn``.
+    :param discriminator_learning_rate: A number or a schedule.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = SCALED_POLICIES

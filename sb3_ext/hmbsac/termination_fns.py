@@ -12,6 +12,7 @@ def never(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
 
 
 def inverted_pendulum(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+    """The rule of InvertedPendulum-v5."""
     return next_obs[:, 1].abs() > 0.2
 
 
@@ -22,16 +23,20 @@ def inverted_double_pendulum(obs: Tensor, action: Tensor, next_obs: Tensor) -> T
 
 
 def hopper(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+    """The rule of Hopper-v5."""
     return (next_obs[:, 0] <= 0.7) | (next_obs[:, 1].abs() >= 0.2) | (next_obs[:, 1:].abs() >= 100).any(1)
 
 
 def walker2d(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+    """The rule of Walker2d-v5."""
     return (next_obs[:, 0] <= 0.8) | (next_obs[:, 0] >= 2) | (next_obs[:, 1].abs() >= 1)
 
 
 def ant(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+    """The rule of Ant-v5."""
     return (next_obs[:, 0] < 0.2) | (next_obs[:, 0] > 1)
 
 
 def humanoid(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+    """The rule of Humanoid-v5."""
     return (next_obs[:, 0] <= 1) | (next_obs[:, 0] >= 2)

@@ -17,6 +17,13 @@ __all__ = ["check_model", "check_schedule", "check_settings", "initial_ent_coef"
 
 
 def check_schedule(name: str, value: ScheduleLike, low: float, high: float = math.inf) -> None:
+    """Raise unless a schedule lies within bounds at the start, the middle and the end of a run.
+
+    :param name: The setting to blame.
+    :param value: A number or a schedule.
+    :param low: The least value allowed.
+    :param high: The largest.
+    """
     schedule = make_schedule(value, name)
     for progress_remaining in (1.0, 0.5, 0.0):
         require_between(name, float(schedule(progress_remaining)), low, high)
@@ -28,6 +35,10 @@ def _given(model: Any, *names: str) -> list[str]:
 
 
 def check_settings(model: Any) -> None:
+    """Raise a ``ValueError`` that names a setting without meaning.
+
+    :param model: An MBSAC or HMBSAC.
+    """
     require_integers(model, 1, "rollout_freq", "n_rollouts", "rollout_n_steps")
     require_integers(
         model, 1, "model_gradient_steps", "model_batch_size", *_given(model, "model_train_freq", "model_patience")
@@ -57,6 +68,10 @@ def check_settings(model: Any) -> None:
 
 
 def check_model(model: Any) -> None:
+    """Raise a ``ValueError`` if a setting does not fit the networks that ``model`` has.
+
+    :param model: An MBSAC or HMBSAC.
+    """
     if model.policy.value_gradients != (model.gradient_horizon > 0):
         raise ValueError(
             f"gradient_horizon cannot become {model.gradient_horizon}: networks trained with value gradients and without "

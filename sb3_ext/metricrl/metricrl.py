@@ -49,7 +49,12 @@ class MetricRL(ExtOnPolicy):
     :param swap: On every second iteration, move centres to states where they tell the experts apart better.
     :param delete: On those iterations, replace experts that the policy can do without.
     :param n_proposals: The moves compared in one attempt to swap.
-    :param n_epochs: Passes over a rollout for the experts, as ``critic_epochs`` for the critics.
+    :param n_experts: The number of rules, at least 3.
+    :param weight_learning_rate: Of the experts' weights, or its schedule.
+    :param action_learning_rate: Of their actions, or its schedule.
+    :param std_learning_rate: Of the noise, or its schedule.
+    :param n_epochs: Passes over a rollout for the experts.
+    :param critic_epochs: The same for the critics.
     """
 
     # SB3 sends users of Dict observations to the second name, where they learn what is supported.

@@ -21,6 +21,8 @@ class MetricPolicy(BasePolicy):
 
     :param net_arch: Of each of the two critics, which play no part in acting.
     :param auto_scale: Fit the noise, the actions' steps and the critics' inputs to physical units. A new model turns it on.
+    :param n_experts: The number of rules.
+    :param temperature: As in ``MetricRL``.
     """
 
     centres: Tensor

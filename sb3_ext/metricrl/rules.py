@@ -23,6 +23,8 @@ class Explanation:
     :param prototypes: (K, observation size): the state that each expert is centred on.
     :param actions: (K, action size)
     :param mean: The deterministic action, before it is clipped to the bounds.
+    :param default_share: The share of the default expert, which acts far from every prototype.
+    :param default_action: Its action.
     """
 
     shares: np.ndarray

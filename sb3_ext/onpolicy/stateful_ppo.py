@@ -12,12 +12,12 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.utils import obs_as_tensor, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_ext.common.arguments import require_between, require_booleans
-from sb3_ext.common.losses import clipped_surrogate, standardized
+from sb3_ext.common.losses import clipped_surrogate, settled_scale, standardized
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack, take
 from sb3_ext.onpolicy.base import ExtOnPolicy, timed_out_with_observation
@@ -47,7 +47,12 @@ class Rollout:
 
 
 class StatefulPPO(ExtOnPolicy):
-    """The arguments are PPO's. A subclass supplies ``train``, and may call ``_optimize`` from it."""
+    """Arguments not listed here are PPO's. A subclass supplies ``train``, and may call ``_optimize`` from it.
+
+    :param target_kl: An update ends once the policy has moved 1.5 times this far. None sets no limit.
+    :param settling_threshold: Once the advantages' deviation is below this share of its mean so far, the learning rate falls
+        in proportion. On a solved task they are only noise, which standardising and Adam would both blow up. 0 turns it off.
+    """
 
     _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (
         spaces.Box,
@@ -55,6 +60,7 @@ class StatefulPPO(ExtOnPolicy):
         spaces.MultiDiscrete,
         spaces.MultiBinary,
     )
+    _before_format: ClassVar[dict[int, dict[str, Any]]] = {2: {"target_kl": None, "settling_threshold": 0.0}}
     policy: StatefulPolicy  # type: ignore[assignment]
 
     def __init__(
@@ -79,6 +85,9 @@ class StatefulPPO(ExtOnPolicy):
         seed: int | None = None,
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
+        *,
+        target_kl: float | None = None,
+        settling_threshold: float = 0.0,
     ) -> None:
         super().__init__(
             policy,  # type: ignore[arg-type]
@@ -105,6 +114,10 @@ class StatefulPPO(ExtOnPolicy):
         self.n_epochs = n_epochs
         self.clip_range = clip_range
         self.normalize_advantage = normalize_advantage
+        self.target_kl = target_kl
+        self.settling_threshold = settling_threshold
+        # The rollouts so far, and the mean deviation of their advantages.
+        self._n_rollouts, self._mean_deviation = 0, 0.0
         if _init_setup_model:
             self._setup_model()
 
@@ -112,6 +125,9 @@ class StatefulPPO(ExtOnPolicy):
         super()._check_settings()
         require_between("clip_range", self._now("clip_range"), 0, math.inf)
         require_booleans(self, "normalize_advantage")
+        require_between("settling_threshold", self.settling_threshold, 0, math.inf)
+        if self.target_kl is not None:
+            require_between("target_kl", self.target_kl, 0, math.inf)
 
     def _setup_model(self) -> None:
         self._turn_on_scaling()
@@ -202,6 +218,16 @@ class StatefulPPO(ExtOnPolicy):
     @abstractmethod
     def train(self) -> None: ...
 
+    def _step_scale(self, advantage: Tensor) -> float:
+        """Take note of a rollout's advantages, and return the share of the learning rate that they are worth."""
+        deviation = advantage.std(correction=0).item()
+        self._n_rollouts += 1
+        self._mean_deviation += (deviation - self._mean_deviation) / self._n_rollouts
+        scale = settled_scale(deviation, self.settling_threshold * self._mean_deviation)
+        self.logger.record("train/advantage_std", deviation)
+        self.logger.record("train/step_scale", scale)
+        return scale
+
     def _surrogate(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """PPO's loss for each sample, at the present settings."""
         advantage = standardized(advantage) if self.normalize_advantage else advantage
@@ -211,20 +237,32 @@ class StatefulPPO(ExtOnPolicy):
         """Minibatches for a recurrent policy: as many environments' whole rollouts as fit in ``batch_size``, or one."""
         yield from th.randperm(self.n_envs, device=self.device).split(max(self.batch_size // self.n_steps, 1))
 
-    def _optimize(self, minibatches: Callable[[], Iterable[Any]], losses: Callable[[Any], dict[str, Tensor]]) -> None:
-        """Descend ``losses(minibatch)["loss"]`` for ``n_epochs``, and log the mean of every entry."""
+    def _optimize(
+        self, minibatches: Callable[[], Iterable[Any]], losses: Callable[[Any], dict[str, Tensor]], scale: float = 1.0
+    ) -> None:
+        """Descend ``losses(minibatch)["loss"]`` for ``n_epochs``, and log the mean of every entry.
+
+        As in PPO, the update ends at the first minibatch whose "approx_kl" exceeds 1.5 times ``target_kl``.
+
+        :param scale: A factor on the learning rate.
+        """
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        history, figures = [], {}
+        update_learning_rate(self.policy.optimizer, scale * self.lr_schedule(self._current_progress_remaining))
+        history, figures, is_far = [], {}, False
         for _ in range(self.n_epochs):
             for minibatch in minibatches():
                 figures = losses(minibatch)
+                history.append(th.stack(list(figures.values())).detach())
+                if is_far := self.target_kl is not None and figures["approx_kl"].item() > 1.5 * self.target_kl:
+                    break
                 self.policy.optimizer.zero_grad()
                 figures["loss"].backward()
                 th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
                 self.policy.optimizer.step()
-                history.append(th.stack(list(figures.values())).detach())
             self._n_updates += 1
+            if is_far:
+                break
         # Only after the update, which needs the policy to be the one that gathered the rollout.
         adapt_units(self.policy, self._rollout.observations)
         for name, mean in zip(figures, th.stack(history).mean(0).tolist(), strict=True):

@@ -59,6 +59,11 @@ def diversity(log_probs: Tensor, option: Tensor) -> Tensor:
     return of_index(log_probs.log_softmax(1), option) + math.log(log_probs.shape[1])
 
 
+def is_wanted(diversities: Tensor, target: float | None) -> Tensor | float:
+    """1 while the mean of (batch,) diversities falls short of the target, and otherwise 0."""
+    return 1.0 if target is None else (diversities.mean() < target).float()
+
+
 def usage_entropy(log_probs: Tensor) -> Tensor:
     """The entropy of the mean of (batch, options) choices. Each state may favour one option, as long as not all the same."""
     log_shares = log_probs.logsumexp(0) - math.log(len(log_probs))

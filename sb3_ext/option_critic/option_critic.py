@@ -35,8 +35,11 @@ class OptionCritic(ExtOffPolicy):
     :param termination_margin: ξ: an option is taught to stop only where it is this much worse than the best.
     :param ent_coef: The weight of the entropy of the options' policies.
     :param diversity_coef: The weight of a bonus for acting unlike the other options, or its schedule.
+    :param diversity_target: The bonus is paid only while an action tells less than this many nats of the option that took it,
+        so that options differ no more than it takes to tell them apart. None pays it always.
     :param balance_rate: How fast an option that runs less than its share gains a bonus in the choice of options.
     :param gradient_steps: Updates of the values after each rollout. The options get one.
+    :param n_options: The number of options.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -57,6 +60,7 @@ class OptionCritic(ExtOffPolicy):
         termination_margin: float = 0.01,
         ent_coef: float = 0.01,
         diversity_coef: ScheduleLike = 0.0,
+        diversity_target: float | None = None,
         balance_rate: float = 0.0,
         learning_rate: ScheduleLike = 1e-3,
         buffer_size: int = 10_000,
@@ -104,6 +108,7 @@ class OptionCritic(ExtOffPolicy):
         self.termination_margin = termination_margin
         self.ent_coef = ent_coef
         self.diversity_coef = diversity_coef
+        self.diversity_target = diversity_target
         self.balance_rate = balance_rate
         self.target_update_interval = target_update_interval
         self.exploration_fraction = exploration_fraction
@@ -123,6 +128,8 @@ class OptionCritic(ExtOffPolicy):
         for name in ("gamma", "tau", "exploration_initial_eps", "exploration_final_eps"):
             require_between(name, getattr(self, name), 0, 1)
         require_between("diversity_coef", self._now("diversity_coef"), 0, math.inf)
+        if self.diversity_target is not None:
+            require_between("diversity_target", self.diversity_target, 0, math.inf)
 
     def _setup_model(self) -> None:
         self._share_with_policy("n_options")
@@ -211,11 +218,13 @@ class OptionCritic(ExtOffPolicy):
         log_probs, entropies = policy.evaluate_options(features, action)
         log_prob = of_index(log_probs, option)
         stopping = losses.termination_loss(stop_prob, preferences, option, self.termination_margin)
+        diversity = losses.diversity(log_probs.detach(), option)
+        diversity_coef = self._now("diversity_coef") * losses.is_wanted(diversity, self.diversity_target)
         return {
             "policy_gradient_loss": -(log_prob * advantage).mean(),
             "entropy_loss": -self.ent_coef * of_index(entropies, option).mean(),
             # Paid like a reward: over one step on fresh actions, its own gradient averages to 0.
-            "diversity_loss": -self._now("diversity_coef") * (log_prob * losses.diversity(log_probs.detach(), option)).mean(),
+            "diversity_loss": -diversity_coef * (log_prob * diversity).mean(),
             "termination_loss": (stopping * (1 - batch.dones[:, 0])).mean(),
         }
 

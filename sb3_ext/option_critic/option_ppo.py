@@ -41,8 +41,12 @@ class OptionPPO(StatefulPPO):
 
     :param deliberation_cost: The reward lost at each change of option.
     :param option_ent_coef: The weight of the entropy of the choice of option.
-    :param usage_ent_coef: The weight of the entropy of the options' shares of all steps, which keeps them all in use.
-    :param diversity_coef: The weight of a bonus for acting unlike the other options.
+    :param usage_ent_coef: The weight of the entropy of the options' shares of all steps, which keeps them all in use, or
+        its schedule.
+    :param diversity_coef: The weight of a bonus for acting unlike the other options, or its schedule.
+    :param diversity_target: The bonus is paid only while an action tells less than this many nats of the option that took it,
+        so that options differ no more than it takes to tell them apart. None pays it always.
+    :param n_options: The number of options.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -61,8 +65,9 @@ class OptionPPO(StatefulPPO):
         n_options: int = 4,
         deliberation_cost: float = 0.01,
         option_ent_coef: float = 0.01,
-        usage_ent_coef: float = 0.0,
-        diversity_coef: float = 0.0,
+        usage_ent_coef: ScheduleLike = 0.0,
+        diversity_coef: ScheduleLike = 0.0,
+        diversity_target: float | None = None,
         learning_rate: ScheduleLike = 3e-4,
         n_steps: int = 2048,
         batch_size: int = 64,
@@ -74,6 +79,8 @@ class OptionPPO(StatefulPPO):
         ent_coef: float = 0.0,
         vf_coef: float = 0.5,
         max_grad_norm: float = 0.5,
+        target_kl: float | None = 0.02,
+        settling_threshold: float = 0.75,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -87,11 +94,16 @@ class OptionPPO(StatefulPPO):
         self.option_ent_coef = option_ent_coef
         self.usage_ent_coef = usage_ent_coef
         self.diversity_coef = diversity_coef
+        self.diversity_target = diversity_target
         super().__init__(**arguments_for(StatefulPPO, locals()))
 
     def _check_settings(self) -> None:
         super()._check_settings()
         require_between("deliberation_cost", self.deliberation_cost, 0, math.inf)
+        for name in ("diversity_coef", "usage_ent_coef"):
+            self._now(name)
+        if self.diversity_target is not None:
+            require_between("diversity_target", self.diversity_target, 0, math.inf)
 
     def _setup_model(self) -> None:
         self._share_with_policy("n_options")
@@ -99,7 +111,7 @@ class OptionPPO(StatefulPPO):
 
     def train(self) -> None:
         samples = self._samples(self._rollout)
-        self._optimize(lambda: self._minibatches(samples), self._losses)
+        self._optimize(lambda: self._minibatches(samples), self._losses, self._step_scale(samples.low_advantage))
         usage = OptionUsage(self.n_options)
         usage.add(self._rollout.record)
         for tag, value in usage.figures().items():
@@ -146,7 +158,8 @@ class OptionPPO(StatefulPPO):
         entropy, diversity = of_index(entropies, batch.option).mean(), losses.diversity(log_probs, batch.option).mean()
         option_entropy = -(high_log_probs.exp() * high_log_probs).sum(1).mean()
         bonus = self.ent_coef * entropy + self.option_ent_coef * option_entropy
-        bonus += self.diversity_coef * diversity + self.usage_ent_coef * losses.usage_entropy(high_log_probs)
+        bonus += self._now("diversity_coef") * losses.is_wanted(diversity, self.diversity_target) * diversity
+        bonus += self._now("usage_ent_coef") * losses.usage_entropy(high_log_probs)
         return {
             "loss": low_loss + high_loss + self.vf_coef * value_loss - bonus,
             "policy_gradient_loss": low_loss,

@@ -21,6 +21,8 @@ class OptionPolicy(StatefulPolicy):
     """For each option: a policy over actions, a probability of stopping and a value.
 
     The state is the running option plus 1, and the hazard that it has run up.
+
+    :param n_options: The number of options.
     """
 
     # Outputs of the upper network for each option: at least its termination logit.
@@ -152,8 +154,12 @@ class OptionPPOPolicy(OptionPolicy):
 
 
 class OptionCriticCnnPolicy(OptionCriticPolicy):
+    """``OptionCriticPolicy`` for images."""
+
     default_extractor = NatureCNN
 
 
 class OptionPPOCnnPolicy(OptionPPOPolicy):
+    """``OptionPPOPolicy`` for images."""
+
     default_extractor = NatureCNN

@@ -69,7 +69,10 @@ class ProgressiveNetwork(nn.Module):
 
 
 class ProgressivePolicy(DQNPolicy):
-    """It takes ``DQNPolicy``'s arguments, with ``net_arch`` as the hidden layers of each column."""
+    """It takes ``DQNPolicy``'s arguments, with ``net_arch`` as the hidden layers of each column.
+
+    :param n_columns: One for each task so far.
+    """
 
     q_net: Any
     q_net_target: Any
@@ -110,8 +113,12 @@ class ProgressivePolicy(DQNPolicy):
 
 
 class ProgressiveCnnPolicy(ProgressivePolicy):
+    """``ProgressivePolicy`` for images."""
+
     default_extractor = NatureCNN
 
 
 class ProgressiveMultiInputPolicy(ProgressivePolicy):
+    """``ProgressivePolicy`` for Dict observations."""
+
     default_extractor = CombinedExtractor

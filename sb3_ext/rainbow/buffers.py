@@ -24,6 +24,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     :param alpha: At 0, it draws uniformly.
     :param n_steps: The rewards summed, with the discount ``gamma``, into each sample. It stops at an episode's end.
+    :param gamma: The discount within those sums.
     """
 
     def __init__(self, *args: Any, alpha: float = 0.5, n_steps: int = 1, gamma: float = 0.99, **kwargs: Any) -> None:

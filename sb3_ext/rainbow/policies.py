@@ -103,8 +103,12 @@ class RainbowPolicy(DQNPolicy):
 
 
 class RainbowCnnPolicy(RainbowPolicy):
+    """``RainbowPolicy`` for images."""
+
     default_extractor = NatureCNN
 
 
 class RainbowMultiInputPolicy(RainbowPolicy):
+    """``RainbowPolicy`` for Dict observations."""
+
     default_extractor = CombinedExtractor

@@ -32,6 +32,10 @@ class Rainbow(ExtDQN):
     :param priority_beta: How fully the bias of that is corrected, or its schedule.
     :param noisy: Explore with noise in the weights, whose size starts at ``noise_std``. Epsilon then defaults to 0, and
         otherwise to DQN's.
+    :param v_min: The lowest point. With ``v_max``, it must cover the discounted returns.
+    :param v_max: The highest point.
+    :param priority_alpha: At 0, replay is uniform.
+    :param noise_std: The first size of the noise in the weights.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

@@ -67,6 +67,8 @@ class ResidualPolicy(SACPolicy):
     """It takes ``SACPolicy``'s arguments. ``ResidualSAC`` supplies the three of its own.
 
     :param statistics: The normalisation to undo, so that ``base`` sees raw observations.
+    :param base: The controller to correct.
+    :param residual_scale: The largest correction, as a share of half of each action's range.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -113,8 +115,12 @@ class ResidualPolicy(SACPolicy):
 
 
 class ResidualCnnPolicy(ResidualPolicy):
+    """``ResidualPolicy`` for images."""
+
     default_extractor = NatureCNN
 
 
 class ResidualMultiInputPolicy(ResidualPolicy):
+    """``ResidualPolicy`` for Dict observations."""
+
     default_extractor = CombinedExtractor

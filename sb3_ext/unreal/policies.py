@@ -41,6 +41,7 @@ class UNREALPolicy(StatefulPolicy):
     """The state is the LSTM's two parts, the last action plus 1, and the steps since the episode began.
 
     :param cell_size: The side, in pixels, of a cell of pixel control. It uses the observation's first image, if it has one.
+    :param lstm_hidden_size: The size of the memory.
     """
 
     def __init__(
@@ -105,4 +106,6 @@ class UNREALPolicy(StatefulPolicy):
 
 
 class UNREALCnnPolicy(UNREALPolicy):
+    """``UNREALPolicy`` for images."""
+
     default_extractor = NatureCNN

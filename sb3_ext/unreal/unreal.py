@@ -35,6 +35,7 @@ class UNREAL(StatefulPPO):
     :param n_sequences: Sequences replayed with each minibatch, each of ``sequence_length`` steps.
     :param n_reward_samples: Rewards predicted with each minibatch.
     :param batch_size: A minibatch is as many whole environments' ``n_steps`` as fit in it, and at least one.
+    :param sequence_length: The steps in each of those.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

@@ -49,7 +49,7 @@ def test_tensorboard_has_the_documented_tags_and_follows_the_schedule(name):
     curves = logged(Path("tb", f"{type(model).__name__}_1"))
 
     section = (
-        (ROOT / "docs" / CONTRACTS[name].doc_page).read_text(encoding="utf-8").split("## TensorBoard")[1].split("\n## ")[0]
+        (ROOT / "docs" / CONTRACTS[name].doc_page).read_text(encoding="utf-8").split("## TensorBoard")[1].split("\n##")[0]
     )
     rows = [row for row in section.splitlines() if re.findall(r"(\w+) only\b", row) in ([], [type(model).__name__])]
     assert set(re.findall(r"`(\w+/\w+)`", "\n".join(rows))) == {re.sub(r"_\d+$", "_N", tag) for tag in curves}

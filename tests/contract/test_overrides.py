@@ -56,6 +56,7 @@ def starts(n):
 
 # Values for the arguments that are not simply a number to halve, a count to raise or a switch to flip.
 OTHER_VALUES = dict(
+    settling_threshold=50.0,
     action_noise=NormalActionNoise(np.zeros(1), np.ones(1)),
     aleatoric_noise=False,
     base_policy={"tests.support.constant": {"action": [0.5]}},
@@ -65,11 +66,14 @@ OTHER_VALUES = dict(
     demonstrations=random_demonstrations("Pendulum-v1", 20),
     discriminator_kwargs=dict(net_arch=[3]),
     distance_scale=2.0,
+    diversity_target=0.0,
     ent_coef=0.3,
     exploration_final_eps=0.9,
     exploration_fraction=0.9,
     exploration_initial_eps=0.3,
+    intrinsic_coef=0.7,
     learning_rate="lin_0.02_0.01",
+    manager_gae_lambda=0.3,
     max_grad_norm=1e-3,
     model_kwargs=dict(net_arch=[5]),
     model_learning_rate=0.1,
@@ -99,6 +103,7 @@ OTHER_VALUES = dict(
 # What another argument must be for this one to matter.
 CONTEXT = dict(
     rollout_buffer_kwargs=dict(rollout_buffer_class=DoublingRollouts),
+    diversity_target=dict(diversity_coef=1.0),
     start_state_ratio=dict(start_state_fn=starts),
     sde_sample_freq=dict(use_sde=True),
 )

@@ -17,12 +17,12 @@ def model():
     return tiny("feudal", env, learning_rate=0.0, manager_gamma=0.5, gae_lambda=1).learn(60)
 
 
-def test_training_sees_what_acting_saw(model):
+@pytest.mark.parametrize("given", ["goal_sums", "imposed"])
+def test_training_sees_what_acting_saw(model, given):
     rollout = model._rollout
     record = {name: value.flatten(0, 1) for name, value in rollout.record.items()}
-    now = model.policy.replay(
-        rollout.observations.flatten(0, 1), rollout.first_state, rollout.record["age"], rollout.record["goal_sum"]
-    )
+    goals = {"goal_sums": rollout.record["goal_sum"]} if given == "goal_sums" else {"imposed": rollout.record["goal"]}
+    now = model.policy.replay(rollout.observations.flatten(0, 1), rollout.first_state, rollout.record["age"], **goals)
     th.testing.assert_close(now.goals, record["own_goal"])
     th.testing.assert_close(now.values, record["values"])
     th.testing.assert_close(now.distribution.log_prob(rollout.actions.flatten(0, 1)), record["log_prob"])
@@ -72,9 +72,36 @@ def test_returns_accumulate_with_each_levels_discount(model):
     for column, (rewards, gamma) in enumerate([([1] * 4, model.gamma), (intrinsic, model.gamma), ([1] * 4, 0.5)]):
         expected = sum(gamma**t * reward for t, reward in enumerate([*rewards, final_values[column]]))
         th.testing.assert_close(targets.returns[2, 0, column], expected)
-    advantages = targets.returns - rollout.record["values"]
-    th.testing.assert_close(targets.worker_advantage, advantages[..., 0] + model.intrinsic_coef * advantages[..., 1])
+    advantages, coef = targets.returns - rollout.record["values"], model.logger.name_to_value["feudal/intrinsic_coef"]
+    assert (coef * advantages[..., 1]).std() / advantages[..., 0].std() == pytest.approx(0.1, rel=1e-3)
+    th.testing.assert_close(targets.worker_advantage, advantages[..., 0] + coef * advantages[..., 1])
     th.testing.assert_close(targets.direction[2, 0], latents[3] - latents[0])
+
+
+def test_a_change_of_the_goals_counts_as_a_change_of_the_workers_policy():
+    model = tiny("feudal", learning_rate=0.0, policy_kwargs=dict(random_goal_prob=0.5))
+    model.policy.goal_embedding.weight.data *= 100
+    model.learn(10)
+
+    def divergence():
+        return model._losses(model._rollout, model._targets(model._rollout), th.arange(1))["approx_kl"].item()
+
+    assert divergence() == pytest.approx(0, abs=1e-7)
+    model.policy.manager_lstm.bias_ih_l0.data += 1
+    assert divergence() > 1e-4
+
+
+def test_the_manager_looks_further_ahead_than_the_worker():
+    lambdas = [tiny("feudal", gae_lambda=0.125, manager_gae_lambda=given)._manager_lambda() for given in ("auto", None, 0.9)]
+    assert lambdas == pytest.approx([0.5, 0.125, 0.9])
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_the_critics_see_the_observation_alone_unless_told_otherwise(recurrent):
+    policy = tiny("feudal", policy_kwargs=dict(recurrent_critics=True) if recurrent else {}).learn(10).policy
+    first = policy.step(th.ones(1, 3), policy.initial_state(1), True)
+    changed = first.record["values"] != policy.step(th.ones(1, 3), first.state, True).record["values"]
+    assert changed.tolist() == [[recurrent] * 3]
 
 
 def test_the_worker_acts_through_its_goals_alone(model):

@@ -24,9 +24,9 @@ def score(model, env):
 
 
 @pytest.mark.parametrize("algo", ["hmbsac", "mbsac"])
-def test_point_is_learned_from_imagined_data_alone(algo):
+def test_point_is_learned_from_imagined_data_alone(algo, learning_seed):
     # The random episodes must start from all round the circle, as the scored ones do.
-    run = train(algo, "SB3Ext/Point-v0", "-n", 900, "--hyperparams", "learning_starts:800")
+    run = train(algo, "SB3Ext/Point-v0", "-n", 900, "--hyperparams", "learning_starts:800", seed=learning_seed)
     # Standing still scores -100, and the best policy about -2.4.
     assert score(ALGORITHMS[algo].cls.load(run / "SB3Ext-Point-v0.zip"), "SB3Ext/Point-v0") > -10
 

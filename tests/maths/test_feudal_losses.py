@@ -40,3 +40,9 @@ def test_standing_still_has_no_direction():
 def test_shuffled_cosine_is_the_mean_over_all_pairs():
     directions, goals = th.randn(2, 9, 4) + 0.5
     th.testing.assert_close(losses.shuffled_cosine(directions, goals), losses.cosine(directions[:, None], goals).mean())
+
+
+def test_the_intrinsic_weight_follows_the_unit_of_the_reward():
+    task, following = th.tensor([-30.0, 30]), th.tensor([1.0, 5])
+    assert losses.intrinsic_weight(task, following) == pytest.approx(1.5)
+    assert losses.intrinsic_weight(0 * task, following) == losses.intrinsic_weight(task, 0 * following) == 0

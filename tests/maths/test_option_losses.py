@@ -59,3 +59,7 @@ def test_usage_entropy_lets_each_state_be_sure(favourites, entropy):
 
 def test_usage_shortfall():
     assert losses.usage_shortfall(th.tensor([0, 0, 0, 2]), 4).tolist() == [-0.5, 0.25, 0, 0.25]
+
+
+def test_diversity_is_wanted_only_below_its_target():
+    assert [float(losses.is_wanted(th.tensor([0.0, 0.4]), target)) for target in (0.3, 0.1, None)] == [1, 0, 1]

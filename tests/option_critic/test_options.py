@@ -42,6 +42,7 @@ def test_sampled_options_follow_the_high_policy():
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 def test_with_one_option_the_loss_and_gradients_are_ppos(env_id):
     settings = dict(n_steps=40, batch_size=80, n_epochs=1, ent_coef=0.1, learning_rate=0.0, max_grad_norm=1e9, seed=0)
+    settings["target_kl"] = None
     ours = tiny("option_ppo", make_vec_env(env_id, 2, env_kwargs=dict(max_episode_steps=15)), n_options=1, **settings).learn(
         80
     )

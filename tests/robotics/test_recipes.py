@@ -13,8 +13,8 @@ RECIPES = {path.stem: read_mapping(path) for path in sorted((HYPERPARAMS_FOLDER 
 @pytest.mark.filterwarnings("error:The resume is not bit-exact")
 @pytest.mark.parametrize(("recipe", "env"), [(recipe, env) for recipe, entries in RECIPES.items() for env in entries])
 def test_trains_resumes_and_plays(recipe, env, monkeypatch, capsys):
-    algo = {"arm_tracking": "ppo_lstm", "underwater": "ppo", "underwater_camera": "ppo"}.get(recipe, "td3")
-    small = dict(learning_starts=200, buffer_size=2000) if algo == "td3" else dict(n_steps=20, n_epochs=1)
+    algo = {"arm_tracking": "ppo_lstm", "underwater": "ppo", "underwater_camera": "ppo", "pixel_her": "sac"}.get(recipe, "td3")
+    small = dict(learning_starts=200, buffer_size=2000) if algo in ("td3", "sac") else dict(n_steps=20, n_epochs=1)
     callbacks = [*RECIPES[recipe][env].get("callback", []), {"tests.support.SignalAt": {"step": 230}}]
     hyperparams = [f"{key}:{value!r}" for key, value in (small | dict(n_envs=2, batch_size=20, callback=callbacks)).items()]
     flags = [

@@ -51,6 +51,12 @@ def test_a_model_based_agent_keeps_its_method_and_defaults_through_another_save(
     assert_acts_as(model, "hmbsac_defaults")
 
 
+def test_the_hierarchical_agents_keep_their_settings():
+    feudal, options = (ALGORITHMS[name].cls.load(FOLDER / name) for name in ("feudal", "option_ppo"))
+    assert (feudal.intrinsic_coef, feudal.manager_gae_lambda, feudal.policy.recurrent_critics) == (0.1, None, True)
+    assert [(model.target_kl, model.settling_threshold) for model in (feudal, options)] == [(None, 0)] * 2
+
+
 def test_a_policy_saved_alone_acts_as_it_did():
     assert_acts_as(HMBSACPolicy.load(FOLDER / "hmbsac_policy.pth", "cpu"), "hmbsac")
 
