@@ -20,6 +20,8 @@ SB3Ext/TMaze-v0:
   <<: *default
   n_timesteps: 64000
   gamma: 0.99
+  # The cells of the corridor look alike. At a lower discount, the first steps would always seem worse than expected.
+  manager_gamma: 0.999
   normalize: false
 
 # It needs the minigrid package.

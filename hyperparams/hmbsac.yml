@@ -1,5 +1,5 @@
 # Every entry uses the class's own defaults, and adds only what describes the task: its length, its horizon, how long an
-# action is held and when an episode ends. mbsac.yml has the same entries. The results are in docs/results.md.
+# action is held and when an episode ends. mbsac.yml has the same entries. The results are in docs/hmbsac.md.
 
 default:
   policy: MlpPolicy

@@ -1,47 +1,73 @@
-"""Training steps per second of two workers against one. Run it on an idle machine.
+"""Training steps per second of two workers against one. Run it on an idle machine, from the project's folder:
 
-    python scripts/bench_workers.py
+    python -m scripts.bench_workers
 
-Each worker has the same settings as the single one. The time is that of training, as in ``summary.json``, without start-up.
+Each worker has the same settings as the single one. Two runs that never talk to each other show what the machine can give.
 """
 
-import argparse
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
+import time
 
-# The flags of sb3-ext train, and the steps of one worker.
+import torch as th
+from stable_baselines3 import DDPG, PPO, SAC, HerReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext.parallel import data_parallel
+from sb3_ext.parallel.launching import following, leading
+from sb3_ext.parallel.saving import SharedResumableCallback
+
+N_ROUNDS = 9
+
+
+def arm():
+    env = VecNormalize(make_vec_env("SB3Ext/ArmReach-v0", 4), norm_reward=False)
+    her = dict(replay_buffer_class=HerReplayBuffer, buffer_size=20_000, learning_starts=200)
+    return DDPG("MultiInputPolicy", env, policy_kwargs=dict(net_arch=[64, 64]), **her)
+
+
+# How to build a model, and one worker's steps in a round.
 CASES = {
-    "DDPG with HER, the arm": (["--algo", "ddpg", "--env", "SB3Ext/ArmReach-v0", "-conf", "shipped:arm_her"], 4000),
-    "SAC, Pendulum-v1": (["--algo", "sac", "--env", "Pendulum-v1"], 800),
-    "PPO, Pendulum-v1": (["--algo", "ppo", "--env", "Pendulum-v1"], 20_480),
+    "DDPG with HER on the arm": (arm, 400),
+    "SAC on Pendulum-v1": (lambda: SAC("MlpPolicy", "Pendulum-v1", buffer_size=5000, learning_starts=10), 40),
+    "PPO on Pendulum-v1": (lambda: PPO("MlpPolicy", make_vec_env("Pendulum-v1", 4), n_steps=128), 512),
 }
 
 
-def steps_per_second(flags: list[str], n_steps: int, n_workers: int) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = ["-n", str(n_steps * n_workers), "--n-workers", str(n_workers), "--num-threads", "1"]
-        quiet = ["--eval-freq", "-1", "--save-freq", "0", "--verbose", "0", "--seed", "0", "-f", folder]
-        subprocess.run(
-            [sys.executable, "-m", "sb3_ext.cli", "train", *flags, *sizes, *quiet], check=True, stdout=subprocess.DEVNULL
-        )
-        summary = json.loads(next(Path(folder).glob("*/*/summary.json")).read_bytes())
-    return summary["num_timesteps"] / summary["seconds"]
+def seconds(workers, model, n_steps, callback=None):
+    """Until the last worker is done. One without a model waits."""
+    workers.sum([0])
+    start = time.perf_counter()
+    if model is not None:
+        model.learn(n_steps, callback, reset_num_timesteps=False)
+    workers.sum([0])
+    return time.perf_counter() - start
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    for name, case in CASES.items():
-        rounds = [[steps_per_second(*case, n_workers) for n_workers in (1, args.workers)] for _ in range(args.rounds)]
-        one, several = map(statistics.median, zip(*rounds, strict=True))
-        print(f"| {name} | {one:,.0f} | {several:,.0f} | {several / one:.2f} |", flush=True)
+class VotesAlone(SharedResumableCallback):
+    """The workers of a real run also agree, before each rollout, on whether to save."""
+
+    def _save(self, *_, **__):
+        self._saved_at = self.model.num_timesteps
+
+
+def measure(workers):
+    th.set_num_threads(1)
+    for name, (build, n_steps) in CASES.items():
+        plain, shared, rounds = build(), data_parallel(build(), workers), []
+        with tempfile.TemporaryDirectory() as folder:
+            for _ in range(1 + N_ROUNDS):
+                one = n_steps / seconds(workers, plain if workers.is_leader else None, n_steps)
+                apart = 2 * n_steps / seconds(workers, plain, n_steps)
+                together = 2 * n_steps / seconds(workers, shared, 2 * n_steps, VotesAlone(workers, 0, folder))
+                rounds.append((one, together, together / one, apart / one))
+        # The first round warms up.
+        one, together, ratio, ceiling = map(statistics.median, zip(*rounds[1:], strict=True))
+        print(f"| {name} | {one:,.0f} | {together:,.0f} | {ratio:.2f} | {ceiling:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with following() if len(sys.argv) > 1 else leading(2, "scripts.bench_workers") as team:
+        measure(team)

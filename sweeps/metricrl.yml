@@ -2,11 +2,6 @@ algos: [metricrl]
 seeds: [0, 1, 2]
 save_freq: 200000
 variants:
-  "":
-    envs: [Pendulum-v1]
-    eval_freq: 40000
-    eval_episodes: 50
-    n_eval_envs: 50
   swapping: &balance
     envs: [InvertedPendulum-v5]
     eval_freq: 32000

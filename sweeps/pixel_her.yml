@@ -1,8 +1,8 @@
-algos: [ddpg]
+algos: [sac]
 envs: [SB3Ext/PixelReach-v0]
 conf_file: shipped:pixel_her
-seeds: [0, 1, 2]
-eval_freq: 1000
+seeds: [3, 4, 5]
+eval_freq: 2000
 eval_episodes: 50
 n_eval_envs: 25
 variants:

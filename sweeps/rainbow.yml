@@ -1,6 +1,7 @@
 algos: [rainbow]
 envs: [CartPole-v1, Acrobot-v1]
-seeds: [0, 1, 2]
+seeds: [10, 11, 12]
+n_timesteps: 50000
 eval_freq: 5000
 eval_episodes: 10
 n_eval_envs: 10

@@ -1,5 +1,5 @@
 envs: [SB3Ext/ArmReach-v0]
-seeds: [0, 1, 2]
+seeds: [10, 11, 12]
 # The first evaluation comes before the first update.
 eval_freq: 1000
 eval_episodes: 50

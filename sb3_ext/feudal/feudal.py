@@ -141,6 +141,8 @@ class Feudal(StatefulPPO):
         task, following = estimates[..., 0], estimates[..., 1]
         coef = losses.intrinsic_weight(task, following) if self.intrinsic_coef == "auto" else self.intrinsic_coef
         self.logger.record("feudal/intrinsic_coef", coef)
+        # Each value's errors count as they do in the advantage, or the intrinsic one's would drown the task's in their layers.
+        self._intrinsic_value_weight = coef**2 if self.intrinsic_coef == "auto" else 1.0
         worker = task + coef * following
         returns, bonus = estimates + record["values"], rollout.advantage_bonus
         for column in (0, 2):
@@ -165,9 +167,10 @@ class Feudal(StatefulPPO):
         change = losses.cosine(batch.direction, now.goals) - batch.old_cosine
         manager_loss = self._surrogate(change, batch.manager_advantage)[batch.is_known].mean()
         value_losses = (now.values - batch.returns).square().mean(0)
+        weights = value_losses.new_tensor([1, self._intrinsic_value_weight, 1])
         entropy = now.distribution.entropy().mean()  # type: ignore[union-attr]
         return {
-            "loss": worker_loss + manager_loss + self.vf_coef * value_losses.sum() - self.ent_coef * entropy,
+            "loss": worker_loss + manager_loss + self.vf_coef * (weights * value_losses).sum() - self.ent_coef * entropy,
             "worker_loss": worker_loss,
             "manager_loss": manager_loss,
             "worker_value_loss": value_losses[:2].sum(),

@@ -4,8 +4,8 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch as th
 import torch.distributed as dist
 from torch import Tensor
 
+from sb3_ext.parallel import pipes
 from sb3_ext.parallel.heartbeat import Heartbeat
 
 # A worker may rightly wait long, as for an evaluation. It is the heartbeat that notices a dead one.
@@ -38,6 +39,7 @@ class Workers:
     rank: int
     size: int
     local_size: int
+    _pipes: list[Any] = field(default_factory=list, init=False, repr=False)
 
     @property
     def is_leader(self) -> bool:
@@ -46,21 +48,27 @@ class Workers:
     def _call(self, function: Callable[..., Any], *arguments: Any) -> None:
         try:
             function(*arguments)
-        except RuntimeError as error:
+        except (RuntimeError, EOFError, ConnectionError) as error:
             raise WorkerLostError("Another worker has died, or can no longer be reached.") from error
+
+    def _add_up(self, values: Tensor) -> None:
+        if self._pipes:
+            self._call(pipes.all_sum, values.numpy(), self._pipes, self.is_leader)
+        else:
+            self._call(dist.all_reduce, values)
 
     def sum(self, values: Any) -> np.ndarray:
         """Over the workers, of a list or array of numbers."""
         totals = np.array(values, np.float64)
-        self._call(dist.all_reduce, th.from_numpy(totals))
+        self._add_up(th.from_numpy(totals))
         return totals
 
     def average(self, tensors: list[Tensor]) -> None:
         """Replace each tensor by its mean over the workers, in one exchange. All get the very same bits."""
         flat = th.cat([tensor.reshape(-1) for tensor in tensors]).cpu()
-        self._call(dist.all_reduce, flat)
-        for tensor, mean in zip(tensors, flat.div_(self.size).split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(mean.view_as(tensor))
+        self._add_up(flat)
+        means = flat.div_(self.size).to(tensors[0].device).split([tensor.numel() for tensor in tensors])
+        th._foreach_copy_(tensors, [mean.view(tensor.shape) for tensor, mean in zip(tensors, means, strict=True)])
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's ``value``, by rank. They travel as pickles."""
@@ -105,7 +113,9 @@ def joined(store: dist.Store, workers: Workers, on_loopback: bool) -> Iterator[W
         if chooses_interface:
             del os.environ[INTERFACE_VARIABLE]
     try:
-        with heartbeat:
+        is_local = workers.local_size == workers.size > 1
+        with heartbeat, pipes.connected(workers.rank, workers.size, workers.leaders) if is_local else nullcontext([]) as ends:
+            workers._pipes.extend(ends)
             yield workers
     finally:
         dist.destroy_process_group()
