@@ -28,7 +28,7 @@ Acrobot-v1:
   <<: *default
   n_timesteps: 60000
 
-# Measured. Little noise, small steps and more cloning keep what cloning has learned.
+# Little noise, small steps and more cloning keep what cloning has learned.
 Hopper-v5:
   <<: *default
   n_timesteps: 250000

@@ -18,8 +18,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.parallel import data_parallel
 from sb3_ext.parallel.launching import following, leading
 from sb3_ext.parallel.saving import SharedResumableCallback
+from sb3_ext.robotics import DepthHistoryPolicy
 
-N_ROUNDS = 9
+N_ROUNDS = 7
 
 
 def arm():
@@ -28,11 +29,18 @@ def arm():
     return DDPG("MultiInputPolicy", env, policy_kwargs=dict(net_arch=[64, 64]), **her)
 
 
+def underwater():
+    network = dict(net_arch=[], features_extractor_kwargs=dict(features_dim=128, image_dim=64, filters=(16, 32, 32)))
+    env = VecNormalize(make_vec_env("SB3Ext/UnderwaterNav-v0", 16))
+    return PPO(DepthHistoryPolicy, env, n_steps=64, batch_size=256, n_epochs=4, policy_kwargs=network)
+
+
 # How to build a model, and one worker's steps in a round.
 CASES = {
-    "DDPG with HER on the arm": (arm, 400),
+    "DDPG with HER on the arm": (arm, 800),
     "SAC on Pendulum-v1": (lambda: SAC("MlpPolicy", "Pendulum-v1", buffer_size=5000, learning_starts=10), 40),
-    "PPO on Pendulum-v1": (lambda: PPO("MlpPolicy", make_vec_env("Pendulum-v1", 4), n_steps=128), 512),
+    "PPO on Pendulum-v1": (lambda: PPO("MlpPolicy", make_vec_env("Pendulum-v1", 4), n_steps=256), 1024),
+    "PPO on the underwater task": (underwater, 1024),
 }
 
 

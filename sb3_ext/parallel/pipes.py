@@ -1,4 +1,4 @@
-"""Sums arrays over workers that share a machine.
+"""The frequent exchanges of workers that share a machine.
 
 Gloo hands each exchange to threads of its own. While every core is busy, that takes over a millisecond, which is as long
 as a small network's whole update. A pipe that the training thread itself reads takes a twentieth of that.
@@ -43,7 +43,7 @@ def _receive(pipe: Any, like: np.ndarray) -> np.ndarray:
 
 
 def all_sum(values: np.ndarray, pipes: list[Any], is_leader: bool) -> None:
-    """Replace a flat array by its sum over the workers. The leader adds in the order of the ranks, so a run repeats exactly."""
+    """Replace a flat array by its sum over the workers. The leader adds them by rank, so that a run repeats exactly."""
     if is_leader:
         for pipe in pipes:
             values += _receive(pipe, values)
@@ -51,3 +51,14 @@ def all_sum(values: np.ndarray, pipes: list[Any], is_leader: bool) -> None:
         pipe.send_bytes(values.data)
     if not is_leader:
         values[:] = _receive(pipes[0], values)
+
+
+def all_gather(gathered: list[bytes], own: bytes, pipes: list[Any], is_leader: bool) -> None:
+    """Fill a list with every worker's bytes, by rank."""
+    if is_leader:
+        gathered[:] = [own, *(pipe.recv_bytes() for pipe in pipes)]
+        for pipe in pipes:
+            pipe.send(gathered)
+    else:
+        pipes[0].send_bytes(own)
+        gathered[:] = pipes[0].recv()

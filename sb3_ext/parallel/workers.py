@@ -4,7 +4,7 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -73,7 +73,10 @@ class Workers:
     def gather(self, value: Any) -> list[Any]:
         """Every worker's ``value``, by rank. They travel as pickles."""
         pickles: list[Any] = [None] * self.size
-        self._call(dist.all_gather_object, pickles, cloudpickle.dumps(value))
+        if self._pipes:
+            self._call(pipes.all_gather, pickles, cloudpickle.dumps(value), self._pipes, self.is_leader)
+        else:
+            self._call(dist.all_gather_object, pickles, cloudpickle.dumps(value))
         return [cloudpickle.loads(data) for data in pickles]
 
     def leaders(self, value: Any) -> Any:
@@ -113,9 +116,9 @@ def joined(store: dist.Store, workers: Workers, on_loopback: bool) -> Iterator[W
         if chooses_interface:
             del os.environ[INTERFACE_VARIABLE]
     try:
-        is_local = workers.local_size == workers.size > 1
-        with heartbeat, pipes.connected(workers.rank, workers.size, workers.leaders) if is_local else nullcontext([]) as ends:
-            workers._pipes.extend(ends)
+        with heartbeat, ExitStack() as stack:
+            if workers.local_size == workers.size > 1:
+                workers._pipes.extend(stack.enter_context(pipes.connected(workers.rank, workers.size, workers.leaders)))
             yield workers
     finally:
         dist.destroy_process_group()
