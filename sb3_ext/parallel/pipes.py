@@ -4,6 +4,7 @@ Gloo hands each exchange to threads of its own. While every core is busy, that t
 as a small network's whole update. A pipe that the training thread itself reads takes a twentieth of that.
 """
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 
 SPIN_SECONDS = 0.01
+# For a machine with more workers than cores. Windows has no such call.
+_let_others_run = getattr(os, "sched_yield", lambda: None)
 
 
 @contextmanager
@@ -38,7 +41,7 @@ def _receive(pipe: Any, like: np.ndarray) -> np.ndarray:
     # A core that has gone to sleep is slow to wake, most of all in a virtual machine, and the answer is usually near.
     deadline = time.perf_counter() + SPIN_SECONDS
     while not pipe.poll() and time.perf_counter() < deadline:
-        pass
+        _let_others_run()
     return np.frombuffer(pipe.recv_bytes(), like.dtype)
 
 

@@ -1,8 +1,10 @@
 """What every worker but the leader runs."""
 
+import os
 import sys
 import tempfile
 import traceback
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from sb3_ext.parallel import WorkerLostError, Workers
@@ -15,7 +17,11 @@ from sb3_ext.zoo.resuming import apply_flags, resume_part
 def follow(workers: Workers) -> None:
     """Start or resume this worker's part of the run, as the leader says."""
     order = workers.leaders(None)
-    with tempfile.TemporaryDirectory(prefix="sb3-ext-worker-") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="sb3-ext-worker-") as scratch,
+        open(os.devnull, "w") as void,
+        redirect_stdout(void),
+    ):
         try:
             if "start" in order:
                 arguments = own_arguments(order["start"], Path(scratch))
