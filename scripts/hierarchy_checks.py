@@ -10,11 +10,9 @@ import numpy as np
 import torch as th
 
 from sb3_ext import Feudal
-from sb3_ext.envs.four_rooms import CELLS
 from sb3_ext.feudal.views import play_with_goals
-from sb3_ext.option_critic import losses
 from sb3_ext.option_critic.usage import OptionUsage
-from sb3_ext.option_critic.views import MIN_SHARE
+from sb3_ext.option_critic.views import MIN_SHARE, four_rooms_actions
 from sb3_ext.viewing import play_episode
 from sb3_ext.zoo.saved_runs import load_run
 
@@ -28,12 +26,10 @@ def goals(model):
 
 def options(model):
     """On FourRooms."""
-    policy, usage, cells = model.policy, OptionUsage(model.n_options), th.arange(len(CELLS))
+    policy, usage = model.policy, OptionUsage(model.n_options)
     for _ in range(2 * N_EPISODES):
         usage.add(play_episode(policy, model.env))
-    features, used = policy.features(cells), np.flatnonzero(usage.shares >= MIN_SHARE)
-    greedy = th.stack([policy.option_distribution(features, th.full_like(cells, option)).mode() for option in used])
-    differing = losses.mean_pairwise((greedy[:, None] != greedy).movedim(2, 0).float())
+    _, differing = four_rooms_actions(policy, np.flatnonzero(usage.shares >= MIN_SHARE).tolist())
     duration = usage.figures()["options/duration"]
     return f"mean duration: {duration:.1f}; least share: {usage.shares.min():.0%}; cells that differ: {differing:.0%}"
 

@@ -174,6 +174,6 @@ def _read(path: Path, damaged: tuple[Path, ...]) -> Checkpoint:
         for name in ("state.pkl", *manifest.get("arrays", ()), *manifest.get("attachments", ())):
             # Reading a member to its end checks its CRC.
             with archive.open(name) as member:
-                while member.read(_CHUNK_BYTES):
+                for _ in read_chunks(member):
                     pass
         return Checkpoint(path, manifest, archive.read("model.zip"), damaged=damaged)

@@ -156,10 +156,9 @@ class Feudal(StatefulPPO):
         record, batch = rollout.record, Targets(*map(flat, targets))
         state = tuple(part[envs] for part in rollout.first_state)
         # With the manager's present goals, so that the clipping and target_kl also see what their change does to the worker.
-        imposed = record["goal"] * (record["goal"] != record["own_goal"]).any(2, keepdim=True)
-        now = self.policy.replay(
-            map_parts(flat, rollout.observations), state, record["age"][:, envs], imposed=imposed[:, envs]
-        )
+        goals = record["goal"][:, envs]
+        imposed = goals * (goals != record["own_goal"][:, envs]).any(2, keepdim=True)
+        now = self.policy.replay(map_parts(flat, rollout.observations), state, record["age"][:, envs], imposed=imposed)
 
         log_ratio = now.distribution.log_prob(flat(rollout.actions)) - flat(record["log_prob"])
         worker_loss = self._surrogate(log_ratio, batch.worker_advantage).mean()

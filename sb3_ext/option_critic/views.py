@@ -68,14 +68,21 @@ def _timeline(episodes: list[dict[str, th.Tensor]], n_options: int) -> Figure:
     return figure
 
 
-def _four_rooms(policy: OptionPolicy, goal: int, used: list[int]) -> Figure:
+def four_rooms_actions(policy: OptionPolicy, used: list[int]) -> tuple[th.Tensor, float]:
+    """Each option's greedy action in each cell, and the share of the cells in which two of the ``used`` options differ."""
     cells = th.arange(len(CELLS), device=policy.device)
-    features, (rows, columns) = policy.features(cells), np.transpose(CELLS)
-    stop_probs = policy.stop_logits(features).sigmoid().cpu()
+    features = policy.features(cells)
     greedy = th.stack(
         [policy.option_distribution(features, th.full_like(cells, o)).mode() for o in range(policy.n_options)]
     ).cpu()
-    disagreement = losses.mean_pairwise((greedy[used, None] != greedy[None, used]).movedim(2, 0).float())
+    return greedy, losses.mean_pairwise((greedy[used, None] != greedy[None, used]).movedim(2, 0).float()).item()
+
+
+def _four_rooms(policy: OptionPolicy, goal: int, used: list[int]) -> Figure:
+    cells = th.arange(len(CELLS), device=policy.device)
+    rows, columns = np.transpose(CELLS)
+    stop_probs = policy.stop_logits(policy.features(cells)).sigmoid().cpu()
+    greedy, disagreement = four_rooms_actions(policy, used)
     print(f"Two of the options that run {MIN_SHARE:.0%} of the steps or more differ in {disagreement:.0%} of the cells.")
     figure, all_axes = panels(min(policy.n_options, MAX_PANELS), 4, (3.2, 2.7))
     for option, axes in enumerate(all_axes):
