@@ -10,6 +10,8 @@ from gymnasium import spaces
 
 # An array, or a dict of arrays for a Dict space. The first axis is the batch.
 Batch = Any
+# Standardised observations are clipped to this, as by VecNormalize.
+FEATURE_LIMIT = 10.0
 
 
 class SpacesOnly(gym.Env):

@@ -16,11 +16,12 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, get_act
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
+from sb3_ext.common.spaces import FEATURE_LIMIT
 from sb3_ext.offpolicy.losses import squashed_gaussian
 from sb3_ext.offpolicy.networks import Actor, MLPFunction, StackedMLP, make_activation
 from sb3_ext.offpolicy.observations import ObservationLayout
 from sb3_ext.offpolicy.scaler import Scaler
-from sb3_ext.onpolicy.units import FEATURE_LIMIT, ActionUnits, action_units, with_scaling
+from sb3_ext.onpolicy.units import ActionUnits, action_units, with_scaling
 
 
 class ScaledPolicy(ActorCriticPolicy):

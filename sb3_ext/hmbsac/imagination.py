@@ -21,7 +21,10 @@ CPU_CHUNK = 1024
 
 @dataclass
 class Imagination:
-    """The policy, the model and the user's knowledge of the task, put together as a batched simulator."""
+    """The policy, the model and the user's knowledge of the task, put together as a batched simulator.
+
+    :param z_scores: Real errors for rollouts with gradients to draw their noise from. With None, it is Gaussian.
+    """
 
     policy: MBSACPolicy
     world: WorldModel
@@ -31,6 +34,7 @@ class Imagination:
     beta: float = 0.0
     random_member: bool = False
     aleatoric_noise: bool = False
+    z_scores: Tensor | None = None
 
     @cached_property
     def obs_bounds(self) -> tuple[Tensor, Tensor]:

@@ -67,6 +67,8 @@ class Modelling(ExtOffPolicy):
     # From the last fit, as arrays: a ``drift.Usual`` and ``Disturbances``.
     _usual: list[np.ndarray] | None = None
     _disturbances: list[np.ndarray] | None = None
+    # Its errors on the latest steps, if imagined noise is drawn from them.
+    _z_scores: np.ndarray | None = None
 
     def _task_size(self) -> int:
         return spaces.flatdim(self.observation_space) + spaces.flatdim(self.action_space)
@@ -185,6 +187,8 @@ class Modelling(ExtOffPolicy):
         if missing == 0 and self._learns_reward():
             stretch = real.consecutive(disturbances.stretch_length(self.policy.layout.size))
             self._disturbances = _as_arrays(disturbances.measure(world, stretch))
+        if missing == 0 and self.gradient_horizon > 0 and (n_errors := rules.n_resampled_errors(self._task_size())):
+            self._z_scores = world.z_scores(real.latest(n_errors)).cpu().numpy()
         self._complain("model", model_complaint(figures["error_vs_no_change"], len(holdout.obs)))
         for name, complaint in (("reward_fn", reward_complaint), ("termination_fn", termination_complaint)):
             if (function := self._function(name)) is not None:
@@ -202,6 +206,7 @@ class Modelling(ExtOffPolicy):
             termination_fn=self._function("termination_fn"),
             random_member=dynamics.n_elites is not None if self.sampling is None else self.sampling == "ts1",
             aleatoric_noise=dynamics.has_noise if self.aleatoric_noise is None else self.aleatoric_noise,
+            z_scores=None if self._z_scores is None else th.as_tensor(self._z_scores, device=self.device),
         )
 
     def _particles(self, starts: th.Tensor, n_steps: int, seed: int) -> forecasts.Particles:

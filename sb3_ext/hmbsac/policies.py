@@ -12,14 +12,13 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from sb3_ext.common.arguments import require_booleans, require_integers
+from sb3_ext.common.spaces import FEATURE_LIMIT
 from sb3_ext.offpolicy.losses import squashed_gaussian
 from sb3_ext.offpolicy.networks import Actor, MLPFunction, StackedMLP, make_activation
 from sb3_ext.offpolicy.observations import AgentView, Normalizer, ObservationLayout
 from sb3_ext.offpolicy.scaler import Scaler
 from sb3_ext.offpolicy.transitions import Transitions
 
-# Standardised observations are clipped to this, as by VecNormalize.
-FEATURE_LIMIT = 10.0
 VALUE_TRACKING_RATE = 0.2
 
 

@@ -33,6 +33,14 @@ def steps_between_fits(task_size: int, n_transitions: int) -> int:
     return _clip(n_transitions / 10, 25, 50 if task_size <= SMALL_TASK else 250)
 
 
+def n_resampled_errors(task_size: int) -> int:
+    """The latest steps whose errors are the imagined noise. A small task is modelled so closely that a Gaussian will do.
+
+    On a larger one, a policy that has met only Gaussian noise is thrown over by the first of the rare large errors.
+    """
+    return 0 if task_size <= SMALL_TASK else min(3000, 200_000 // task_size + 100)
+
+
 def train_freq(gradient_steps: int | None) -> int:
     """Updates are cheaper in rounds. But a number of them that the user gives is one for every step, as in SAC."""
     return 5 if gradient_steps is None else 1

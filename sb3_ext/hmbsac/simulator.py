@@ -135,6 +135,7 @@ class Simulator:
     ) -> None:
         self.policy, self.reward_fn, self.termination_fn, self.run = parts.policy, parts.reward_fn, parts.termination_fn, run
         policy, model, device = parts.policy, parts.world, parts.policy.device
+        self.z_scores = parts.z_scores
         whole, members = model.dynamics.predictors()
         # Each step moves all rows by one of these, drawn at random.
         self.models = members if parts.random_member else [whole]
@@ -160,6 +161,9 @@ class Simulator:
         """Follow the actor with these weights. Rows go on after they terminate, so that every step has the same shape."""
         world, device = self.world, starts.device
         action_noise, state_noise = (th.randn(length, *like.shape, device=device) for like in (world.mask, starts))
+        if self.z_scores is not None:
+            rows = th.randint(len(self.z_scores), (length, len(starts)), device=device)
+            state_noise = losses.resample_errors(self.z_scores, rows, state_noise[..., 0])
         obs, features = [starts], [world.view.obs(starts)]
         actions: list[Tensor] = []
         terms: list[Tensor] = []

@@ -76,6 +76,12 @@ def value_range(rewards: Tensor, terminated: Tensor, late: Tensor, gamma: float,
     return typical, th.stack(parts).norm()
 
 
+def outlier_weights(deviations: Tensor) -> Tensor:
+    """Weights in (0, 1] that keep the size of every deviation within three times the median size."""
+    knee = 3 * deviations.abs().median()
+    return th.where(knee > 0, knee / th.hypot(knee, deviations), 1.0)
+
+
 def critic_loss(q: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
     """Half the mean squared error, summed over critics. ``q`` is (critics, batch), ``target`` and ``weight`` (batch,)."""
     errors = (q - target).square()

@@ -42,6 +42,8 @@ class Setting(NamedTuple):
     :param value_scale: (modes,) the value of one unit of its output.
     :param ent_unit: The reward that an entropy coefficient of 1 stands for.
     :param real_ratio: The weight of the real transitions in the critics' loss.
+    :param has_cliff: Whether a termination costs so much that the few rows near one would drown all others. Outlying returns
+        and errors then get less weight.
     """
 
     horizon: int
@@ -53,6 +55,7 @@ class Setting(NamedTuple):
     gamma: Tensor
     real_ratio: Tensor
     learning_rate: Tensor
+    has_cliff: bool = False
 
 
 def _per_row(setting: Setting, per_mode: Tensor) -> Tensor:
@@ -70,14 +73,19 @@ def actor_objective(
     horizon, features = setting.horizon, rollout.features[setting.horizon]
     ent_coef, scale = _per_row(setting, _ent_coefs(learner, setting)), _per_row(setting, setting.value_scale)
     action, log_prob = act(structure, weights, features, noise, setting.mask)
-    q = _per_row(setting, setting.value_shift) + scale * q_values(structure, learner.critic.weights, features, action).mean(0)
+    shift = _per_row(setting, setting.value_shift)
+    q = shift + scale * q_values(structure, learner.critic.weights, features, action).mean(0)
     last_value = q - ent_coef * log_prob[:, : structure.action_dim].sum(-1)
     discounts = setting.gamma * rollout.survival[:horizon]
     rewards = (rollout.reward - ent_coef * rollout.log_prob)[:horizon]
     soft_return = losses.returns_to_go(rewards, discounts, last_value)[0]
     # η's entropy keeps η from saturating, but is no reason to stay alive.
     eta_cost = ent_coef * (losses.reach_chances(discounts.detach()) * rollout.eta_log_prob[:horizon]).sum(0)
-    return ((eta_cost - soft_return) / scale).mean()
+    costs = (eta_cost - soft_return) / scale
+    if setting.has_cliff:
+        relative = (soft_return.detach() - shift) / scale
+        costs = costs * losses.outlier_weights(relative - relative.median())
+    return costs.mean()
 
 
 def _soft_value(
@@ -128,7 +136,10 @@ def apply_update(
 
     def loss(weights: list[Tensor]) -> Tensor:
         q = q_values(structure, weights, rollout.features[:horizon].flatten(0, 1), rollout.action[:horizon].flatten(0, 1))
-        imagined = losses.critic_loss(q, targets, alive.flatten())
+        weight = alive.flatten()
+        if setting.has_cliff:
+            weight = weight * losses.outlier_weights((q.detach() - targets).abs().mean(0))
+        imagined = losses.critic_loss(q, targets, weight)
         if real is None or real_targets is None:
             return imagined
         return imagined.lerp(

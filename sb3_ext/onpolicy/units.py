@@ -14,13 +14,12 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
 from torch import Tensor, nn
 
-from sb3_ext.common.spaces import Batch, parts
+from sb3_ext.common.spaces import FEATURE_LIMIT, Batch, parts
 
 # Beyond these, a column's mean, or its deviation, is taken to be in physical units.
 USUAL_MEAN, USUAL_DEVIATIONS = 8.0, (1e-4, 12.0)
 # Bounds of ±b are left as they are for b in this range, and so are those too wide to be meant.
 USUAL_BOUNDS, HUGE = (0.3, 3.0), 1e9
-FEATURE_LIMIT = 10.0
 
 
 def action_units(space: spaces.Space) -> tuple[Tensor, Tensor] | None:

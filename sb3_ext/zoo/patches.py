@@ -11,8 +11,8 @@ from typing import Any
 
 from sb3_ext._registry import ALGORITHMS
 
-# While ``sb3-ext train`` runs: the manager of every algorithm, or True for the usual one.
-_manage_stock: bool | type = False
+# While ``sb3-ext train`` runs: the manager of every algorithm.
+_common_manager: type | None = None
 
 
 def register() -> None:
@@ -44,20 +44,22 @@ def _new_manager(cls: type, args: Any = None, algo: str | None = None, *_: Any, 
     """``ExperimentManager(...)`` gives our subclass for our algorithms. Other people's subclasses stay theirs."""
     from rl_zoo3.exp_manager import ExperimentManager
 
-    if cls is ExperimentManager and (algo in ALGORITHMS or _manage_stock):
+    if cls is ExperimentManager and (algo in ALGORITHMS or _common_manager):
         from sb3_ext.zoo.manager import ResumableManager
 
-        cls = _manage_stock if isinstance(_manage_stock, type) else ResumableManager
+        cls = _common_manager or ResumableManager
     return object.__new__(cls)
 
 
 @contextmanager
 def managing_stock_algorithms(manager: type | None = None) -> Iterator[None]:
     """Within this block, the Zoo's own algorithms get our manager too, or this subclass of it."""
-    global _manage_stock
+    from sb3_ext.zoo.manager import ResumableManager
+
+    global _common_manager
     register()
-    _manage_stock = manager or True
+    _common_manager = manager or ResumableManager
     try:
         yield
     finally:
-        _manage_stock = False
+        _common_manager = None

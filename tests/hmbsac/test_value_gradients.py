@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from sb3_ext import HMBSAC, MBSAC
 from sb3_ext.hmbsac import rules
 from sb3_ext.hmbsac.model.losses import Moments
+from sb3_ext.hmbsac.model.reward_code import RewardCode
 from sb3_ext.hmbsac.simulator import Simulator
 from tests.algorithms import tiny
 from tests.support import differences, snapshot
@@ -45,6 +46,27 @@ def test_noise_moves_the_state_and_not_the_reward():
     rollout, obs, *_ = world.roll_out(weights, th.zeros(4000, 2), 1, 1)
     assert (obs[1] - rollout.action[0]).std().item() == pytest.approx(3, rel=0.05)
     assert (rollout.reward == 0).all()
+
+
+def test_real_errors_take_the_place_of_gaussian_noise():
+    world, weights = simulator("mbsac", 64, aleatoric_noise=True)
+    world.z_scores = th.tensor([[2.0, -4.0]])
+    rollout, obs, *_ = world.roll_out(weights, th.zeros(64, 2), 1, 1)
+    assert (obs[1] - rollout.action[0]).round(decimals=3).unique(dim=0).tolist() == [[-10.5, 21], [10.5, -21]]
+
+
+def test_a_larger_task_keeps_its_latest_errors_and_a_small_one_does_not():
+    assert tiny("mbsac").learn(20)._imagination().z_scores is None
+    model = tiny("mbsac", "Reacher-v5").learn(20)
+    model._fit_model(real := model._real_data())
+    steps = real.latest(20)
+    with th.no_grad():
+        mean, _, noise = model.world_model.predict(steps.obs, steps.action)
+    model.save("model")
+    z_scores = MBSAC.load("model")._imagination().z_scores
+    # The target of Reacher never moves within an episode, so its noise is 0.
+    assert (noise[:, 4:6] == 0).all() and (z_scores[:, 4:6] == 0).all()
+    assert_close(steps.obs + mean[:, :-1] + z_scores * noise[:, :-1], steps.next_obs)
 
 
 def first_coordinate(obs, action, next_obs):
@@ -140,6 +162,15 @@ def test_the_rules_set_what_the_user_leaves_out(monkeypatch):
 )
 def test_each_setting_changes_what_is_learned(settings):
     assert any("critic" in name for name in differences(tiny("hmbsac").learn(20), tiny("hmbsac", **settings).learn(20)))
+
+
+def test_a_cliff_in_the_data_changes_how_the_critics_learn(monkeypatch):
+    def trained():
+        return tiny("mbsac", "SB3Ext/QuadTank-v0", learning_starts=59, gradient_steps=1, train_freq=1).learn(60)
+
+    careful = trained()
+    monkeypatch.setattr(RewardCode, "has_cliff", lambda _: False)
+    assert any("critic" in name for name in differences(careful, trained()))
 
 
 def test_the_horizon_can_change_at_load_but_not_to_or_from_0():

@@ -25,6 +25,12 @@ def test_returns_and_chances_stop_at_a_termination():
     assert losses.reach_chances(column(0.5, 0.5, 0, 1)).flatten().tolist() == [1, 0.5, 0.25, 0]
 
 
+def test_resampled_errors_are_whole_rows_with_a_random_sign_and_a_limit():
+    z_scores, rows = th.tensor([[1.0, -2.0], [40.0, 4.0]]), th.tensor([[0, 1, 0]])
+    noise = model_losses.resample_errors(z_scores, rows, th.tensor([[0.3, 2.0, -0.1]]))
+    assert noise.tolist() == [[[1.75, -3.5], [17.5, 7.0], [-1.75, 3.5]]]
+
+
 def test_returns_equal_their_definition():
     rewards, discounts, last = th.randn(6, 9), th.rand(6, 9), th.randn(9)
     weights = losses.reach_chances(th.cat([discounts, discounts[:1]]))
@@ -60,6 +66,32 @@ def test_the_critics_target_ends_in_the_lowest_target_critic():
     second = 2 + 0.5 * 0.5 * (10 + 2 * -1)
     first = 1 + 0.5 * (second - 0.5 * 4)
     assert_close(critic_targets(*worked_example(), th.zeros(1, 1)), (column(first, second) - 10) / 2, atol=1e-4, rtol=0)
+
+
+def test_an_outlier_counts_as_three_median_deviations_at_most():
+    deviations = th.tensor([0.0, -1, 1, 4, -3e6])
+    weights = losses.outlier_weights(deviations)
+    assert weights.tolist() == pytest.approx([1, 3 / 10**0.5, 3 / 10**0.5, 0.6, 1e-6])
+    assert_close(losses.outlier_weights(1e-6 * deviations), weights)
+    assert losses.outlier_weights(th.tensor([0.0, 0, 5])).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("has_cliff", [False, True])
+def test_beside_a_cliff_one_row_cannot_drown_the_actors_gradient(has_cliff):
+    structure, learner, setting, rollout = worked_example()
+    rollout = Rollout(*(field.repeat_interleave(5, dim=1) for field in rollout))
+    rewards = th.tensor([[0.0, -1, 1, 4, -3e6], [0] * 5], requires_grad=True)
+    setting = setting._replace(modes=th.ones(5, 1), mask=th.ones(5, 1), has_cliff=has_cliff)
+    actor_objective(
+        structure, learner, setting, rollout._replace(reward=rewards), learner.actor.weights, th.zeros(5, 1)
+    ).backward()
+    assert (rewards.grad[0, -1] / rewards.grad[0, 0]).item() == pytest.approx(1e-6 if has_cliff else 1, rel=0.01)
+
+
+@pytest.mark.parametrize(("final", "is_cliff"), [(-1000, True), (-20, False), (1000, False)])
+def test_only_a_huge_cost_of_terminating_is_a_cliff(final, is_cliff):
+    states, rewards = th.zeros(4, 1), th.tensor([0.0, -1, -2, final])
+    assert fit_reward_code(Transitions(states, states, rewards, states, th.tensor([0.0, 0, 0, 1]))).has_cliff() is is_cliff
 
 
 def test_the_range_of_values_follows_the_rewards_unit_and_sees_a_rare_penalty():

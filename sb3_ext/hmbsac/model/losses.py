@@ -10,6 +10,8 @@ from torch.nn import functional as F
 LOG_VARIANCE_MIN, LOG_VARIANCE_MAX = -12.0, 1.0
 OUTLIER = 2.0
 FAMILIAR_QUANTILE = 0.9
+# Resampled errors are cut at this many deviations, and widened, since the actor seeks out the model's flaws.
+LARGEST_ERROR, ERROR_MARGIN = 10.0, 1.75
 # Prizes begin this many widths of the tail above it. The least width is a share of the rewards' deviation.
 PRIZE, LEAST_TAIL = 4.0, 0.1
 # From this many prizes on, their repeats make up this share of a sample.
@@ -83,6 +85,16 @@ def fit_temperature(z_scores: Tensor) -> Tensor:
     # Quantiles carry all that the score needs, so its cost does not follow n.
     quantiles = z_scores.abs().quantile(th.linspace(0.001, 0.999, 500, device=z_scores.device))
     return candidates[calibration_score(quantiles / candidates[:, None]).argmin()]
+
+
+def resample_errors(z_scores: Tensor, rows: Tensor, normal: Tensor) -> Tensor:
+    """Noise with the tails and the correlations of real errors, and a mean of 0.
+
+    :param z_scores: (n, size) real errors, in predicted deviations.
+    :param rows: (...) indices into them. Whole rows are taken, since one jolt moves many columns.
+    :param normal: (...) symmetric random numbers, whose signs the rows get.
+    """
+    return ERROR_MARGIN * z_scores[rows].clamp(-LARGEST_ERROR, LARGEST_ERROR) * normal.sign()[..., None]
 
 
 def terminal_bonus(rewards: Tensor, terminated: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from sb3_ext.offpolicy.transitions import Transitions
 N_ENDINGS = 32
 # The least width, as a share of the rewards' deviation. If most rewards are the best, their median distance from it is 0.
 MIN_WIDTH = 0.1
+# A termination that costs this many widths is a cliff.
+CLIFF = 100.0
 
 
 class RewardCode(NamedTuple):
@@ -36,6 +38,9 @@ class RewardCode(NamedTuple):
     def ending_reward(self, state: Tensor, scale: Tensor) -> Tensor:
         """What the nearest known termination paid beyond the range, for (batch, size) states with columns of this scale."""
         return self.ending_rewards[((state[:, None] - self.endings) / scale).square().sum(-1).argmin(1)]
+
+    def has_cliff(self) -> bool:
+        return bool(self.ending_rewards.min() < -CLIFF * self.width)
 
 
 def fit_reward_code(data: Transitions) -> RewardCode:

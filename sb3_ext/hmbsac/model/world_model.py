@@ -197,6 +197,12 @@ class WorldModel(nn.Module):
         """(n, outputs) real minus predicted values, in the units of ``predict``."""
         return self._targets(data) - self.predict(data.obs, data.action).mean
 
+    @th.no_grad()
+    def z_scores(self, data: Transitions) -> Tensor:
+        """(n, size) errors of the next state, in deviations of the predicted noise. They are 0 where it predicts none."""
+        prediction = self.predict(data.obs, data.action)
+        return ((self._targets(data) - prediction.mean) / prediction.aleatoric_std)[:, :-1].nan_to_num(0.0, 0.0, 0.0)
+
     def fit_termination(self, optimizer: th.optim.Optimizer, data: Transitions, n_steps: int, batch_size: int) -> None:
         self.termination.fit(optimizer, self._inputs(data.next_obs, data.action), data.terminated, n_steps, batch_size)
 
