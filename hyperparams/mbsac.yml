@@ -30,7 +30,6 @@ MountainCarContinuous-v0:
 InvertedPendulum-v5:
   policy: MlpPolicy
   n_timesteps: 8000
-  termination_fn: sb3_ext.hmbsac.termination_fns.inverted_pendulum
 
 Reacher-v5:
   policy: MlpPolicy

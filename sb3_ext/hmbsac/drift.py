@@ -92,7 +92,7 @@ def remembered_extremes(world: WorldModel, like: Transitions) -> Transitions:
     endings, action = code.endings, like.action[th.randint(len(like.action), (len(code.endings),))]
     rewards = th.where(code.ending_rewards < 0, code.low, code.high) + code.ending_rewards
     # If there was none, other states fill their place.
-    n_endings = len(endings) if world.termination.log_odds > -th.inf or code.ending_rewards.any() else 0
+    n_endings = len(endings) if world.termination.has_seen_any() or code.ending_rewards.any() else 0
     ended = Transitions(endings, action, rewards, endings, th.ones_like(rewards)).take(
         th.arange(n_endings, device=action.device)
     )

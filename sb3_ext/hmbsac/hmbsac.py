@@ -151,7 +151,8 @@ class HMBSAC(MBSAC):
                 visited_states(real, self.world_model, self.batch_size, False),
             )
             gains = simulator.compare_modes(starts, rules.trial_length(self.gamma), self.gamma)
-        if rules.is_clear_gain(gains, self.policy.value_scale[0]):
+        # Where episodes end, a gain from a few starts is a rescue from states that only the optimistic mode gets into.
+        if rules.is_clear_gain(gains, self.policy.value_scale[0], self.world_model.termination.has_seen_any()):
             self.policy.adopt_optimistic_mode()
             self._n_adoptions += 1
         self.logger.record("train/n_adoptions", self._n_adoptions)

@@ -180,15 +180,18 @@ class Modelling(ExtOffPolicy):
             run=run,
             remember=missing == 0,
         )
-        if self.termination_fn is None:
+        if self.termination_fn is None or (
+            self.gradient_horizon > 0 and rules.borrows_termination_gradient(self._task_size())
+        ):
             world.fit_termination(self.termination_optimizer, everything, n_steps, self.model_batch_size)
         if missing == 0 and len(seen.obs) >= drift.MIN_OLD_STEPS:
             self._usual = _as_arrays(drift.usual_performance(world, Transitions(*(part[:MAX_HOLDOUT] for part in holdout))))
         if missing == 0 and self._learns_reward():
             stretch = real.consecutive(disturbances.stretch_length(self.policy.layout.size))
             self._disturbances = _as_arrays(disturbances.measure(world, stretch))
-        if missing == 0 and self.gradient_horizon > 0 and (n_errors := rules.n_resampled_errors(self._task_size())):
-            self._z_scores = world.z_scores(real.latest(n_errors)).cpu().numpy()
+        if missing == 0 and self.gradient_horizon > 0:
+            n_errors = rules.n_resampled_errors(self._task_size(), bool(seen.terminated.any()))
+            self._z_scores = world.z_scores(real.latest(n_errors)).cpu().numpy() if n_errors else None
         self._complain("model", model_complaint(figures["error_vs_no_change"], len(holdout.obs)))
         for name, complaint in (("reward_fn", reward_complaint), ("termination_fn", termination_complaint)):
             if (function := self._function(name)) is not None:

@@ -33,12 +33,21 @@ def steps_between_fits(task_size: int, n_transitions: int) -> int:
     return _clip(n_transitions / 10, 25, 50 if task_size <= SMALL_TASK else 250)
 
 
-def n_resampled_errors(task_size: int) -> int:
+def n_resampled_errors(task_size: int, terminates: bool) -> int:
     """The latest steps whose errors are the imagined noise. A small task is modelled so closely that a Gaussian will do.
 
-    On a larger one, a policy that has met only Gaussian noise is thrown over by the first of the rare large errors.
+    On a larger one, a policy that has met only Gaussian noise is thrown over by the first of the rare large errors. But
+    where a fall ends the episode, such noise slows the learning of balance.
     """
-    return 0 if task_size <= SMALL_TASK else min(3000, 200_000 // task_size + 100)
+    return 0 if task_size <= SMALL_TASK or terminates else min(3000, 200_000 // task_size + 100)
+
+
+def borrows_termination_gradient(task_size: int) -> bool:
+    """A ``termination_fn`` has no gradient, so an actor whose rollouts all end within the horizon would get none at all.
+
+    It borrows that of the classifier on a small task, where a few terminations are enough to show the boundary.
+    """
+    return task_size <= SMALL_TASK
 
 
 def train_freq(gradient_steps: int | None) -> int:
@@ -103,11 +112,15 @@ def trial_length(gamma: float) -> int:
     return round(1 / max(1 - gamma, 0.01))
 
 
-def is_clear_gain(gains: Tensor, value_spread: Tensor) -> bool:
+def is_clear_gain(gains: Tensor, value_spread: Tensor, must_be_common: bool = False) -> bool:
     """Whether the mean of (n,) differences of returns exceeds a third of their deviation, and the usual spread of values.
 
     A smaller gain may be paid for after the trial's end, as by a robot that lunges and falls.
+
+    :param must_be_common: Also ask that half of the differences reach a tenth of their mean.
     """
+    if must_be_common and gains.median() < gains.mean() / 10:
+        return False
     return bool(gains.mean() > th.maximum(gains.std(correction=0) / 3, value_spread))
 
 

@@ -144,7 +144,8 @@ class Simulator:
         self.modes = th.cat([1 - optimistic, flags], dim=1)
         mask = F.pad(optimistic.expand(-1, policy.eta_dim), (policy.action_dim, 0), value=1.0)
         view = policy.view(parts.normalize)._replace(flags=flags)
-        classifier = model.termination.frozen() if parts.termination_fn is None else None
+        is_learned = parts.termination_fn is None or model.termination.has_seen_any()
+        classifier = model.termination.frozen() if is_learned else None
         self.world = World(
             structure,
             view,
@@ -182,9 +183,9 @@ class Simulator:
         log_prob, eta_log_prob, reward, ending_reward, chance, novelty, deviation = th.stack(terms, dim=1)
         steps = [part.flatten(0, 1) for part in (states[:-1], action[..., : self.policy.action_dim], states[1:])]
         if self.termination_fn is not None:
-            chance = ask(self.termination_fn, "termination_fn", self.policy, *(part.detach() for part in steps)).view_as(
-                chance
-            )
+            given = ask(self.termination_fn, "termination_fn", self.policy, *(part.detach() for part in steps)).view_as(chance)
+            # The user's answer, with the classifier's gradient if there is one.
+            chance = given if world.classifier is None else given + (chance - chance.detach())
         reward = reward.addcmul(chance, ending_reward.detach())
         if self.reward_fn is not None:
             reward = reward_with_gradient(self.reward_fn, self.policy, steps, reward.flatten()).view_as(reward)

@@ -52,7 +52,7 @@ def test_real_errors_take_the_place_of_gaussian_noise():
     world, weights = simulator("mbsac", 64, aleatoric_noise=True)
     world.z_scores = th.tensor([[2.0, -4.0]])
     rollout, obs, *_ = world.roll_out(weights, th.zeros(64, 2), 1, 1)
-    assert (obs[1] - rollout.action[0]).round(decimals=3).unique(dim=0).tolist() == [[-10.5, 21], [10.5, -21]]
+    assert (obs[1] - rollout.action[0]).round(decimals=3).unique(dim=0).tolist() == [[-6, 12], [6, -12]]
 
 
 def test_a_larger_task_keeps_its_latest_errors_and_a_small_one_does_not():
@@ -66,6 +66,7 @@ def test_a_larger_task_keeps_its_latest_errors_and_a_small_one_does_not():
     z_scores = MBSAC.load("model")._imagination().z_scores
     # The target of Reacher never moves within an episode, so its noise is 0.
     assert (noise[:, 4:6] == 0).all() and (z_scores[:, 4:6] == 0).all()
+    # So short a fit leaves errors too large to be widened.
     assert_close(steps.obs + mean[:, :-1] + z_scores * noise[:, :-1], steps.next_obs)
 
 
@@ -80,6 +81,18 @@ def test_a_later_rewards_gradient_reaches_the_actor_through_the_model(reward_fn)
     wanted = th.autograd.grad(rollout.action[:2, :, 0].sum(), weights, retain_graph=True)
     assert all(gradient.any() for gradient in wanted)
     assert_close(th.autograd.grad(rollout.reward[2].sum(), weights), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:termination_fn disagrees")
+@pytest.mark.parametrize(("env", "borrows"), [("InvertedPendulum-v5", True), ("Hopper-v5", False)])
+def test_on_a_small_task_a_termination_fn_keeps_its_answers_and_borrows_a_gradient(env, borrows):
+    model = tiny("mbsac", env, learning_starts=79, termination_fn=lambda obs, action, next_obs: next_obs[:, 1] > 0).learn(90)
+    weights = [weight.detach().requires_grad_() for weight in model.actor.parameters()]
+    rollout, obs, *_ = model._simulator(16).roll_out(weights, model._real_data().sample(16).obs, 2, 2)
+    assert th.equal(rollout.survival, (obs[1:, :, 1] <= 0).float())
+    assert rollout.survival.requires_grad is borrows
+    assert not borrows or th.autograd.grad(rollout.survival.sum(), weights)[0].any()
+    assert model._imagination().z_scores is None, "where episodes end, the noise is Gaussian"
 
 
 def test_a_survey_ends_each_rollout_where_it_terminates():
@@ -125,10 +138,18 @@ def test_an_adoption_makes_the_neutral_mode_act_and_value_as_the_optimistic_one_
     assert_close(outputs(1), optimistic)
 
 
-@pytest.mark.parametrize(("gain", "adopts"), [(1e9, True), (0.0, False)])
-def test_the_modes_are_compared_after_each_fit_but_the_first(monkeypatch, gain, adopts):
-    monkeypatch.setattr(Simulator, "compare_modes", lambda *_: th.full((4,), gain))
-    model = tiny("hmbsac").learn(50)
+@pytest.mark.parametrize(
+    ("env", "gains", "adopts"),
+    [
+        ("Pendulum-v1", [0, 0, 0, 1e9], True),
+        ("Pendulum-v1", [0.0] * 4, False),
+        ("InvertedPendulum-v5", [0, 0, 0, 1e9], False),
+        ("InvertedPendulum-v5", [0, 1e9, 1e9, 1e9], True),
+    ],
+)
+def test_the_modes_are_compared_after_each_fit_but_the_first(monkeypatch, env, gains, adopts):
+    monkeypatch.setattr(Simulator, "compare_modes", lambda *_: th.tensor(gains))
+    model = tiny("hmbsac", env).learn(50)
     assert model.world_model.n_fits > 2 and model._n_adoptions == adopts * (model.world_model.n_fits - 1)
 
 

@@ -25,10 +25,18 @@ def test_returns_and_chances_stop_at_a_termination():
     assert losses.reach_chances(column(0.5, 0.5, 0, 1)).flatten().tolist() == [1, 0.5, 0.25, 0]
 
 
-def test_resampled_errors_are_whole_rows_with_a_random_sign_and_a_limit():
+def test_resampled_errors_are_whole_rows_with_a_random_sign():
     z_scores, rows = th.tensor([[1.0, -2.0], [40.0, 4.0]]), th.tensor([[0, 1, 0]])
     noise = model_losses.resample_errors(z_scores, rows, th.tensor([[0.3, 2.0, -0.1]]))
-    assert noise.tolist() == [[[1.75, -3.5], [17.5, 7.0], [-1.75, 3.5]]]
+    assert noise.tolist() == [[[1, -2], [40, 4], [-1, 2]]]
+
+
+@pytest.mark.parametrize(("variance", "factor"), [(1e-6, 1.75), (0.07 / 1.5**2, 1.5), (0.5, 1)])
+def test_errors_are_cut_and_the_smaller_they_are_the_more_they_are_widened(variance, factor):
+    # Once cut, the z-scores 5, 10, 0 and 0 have a mean square of 31.25.
+    deviations = math.sqrt(variance / 31.25) * th.tensor([1.0, 1, 1, 0])
+    errors = th.tensor([[-5.0, 40, 0, 0]]) * deviations + th.tensor([0, 0, 0, 1])
+    assert model_losses.widened_z_scores(errors, deviations)[0].tolist() == pytest.approx([-5 * factor, 10 * factor, 0, 0])
 
 
 def test_returns_equal_their_definition():

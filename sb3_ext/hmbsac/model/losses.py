@@ -10,8 +10,8 @@ from torch.nn import functional as F
 LOG_VARIANCE_MIN, LOG_VARIANCE_MAX = -12.0, 1.0
 OUTLIER = 2.0
 FAMILIAR_QUANTILE = 0.9
-# Resampled errors are cut at this many deviations, and widened, since the actor seeks out the model's flaws.
-LARGEST_ERROR, ERROR_MARGIN = 10.0, 1.75
+# Resampled errors are cut at this many deviations. They are widened toward this variance, by this factor at most.
+LARGEST_ERROR, WIDENED_VARIANCE, MAX_WIDENING = 10.0, 0.07, 1.75
 # Prizes begin this many widths of the tail above it. The least width is a share of the rewards' deviation.
 PRIZE, LEAST_TAIL = 4.0, 0.1
 # From this many prizes on, their repeats make up this share of a sample.
@@ -87,14 +87,24 @@ def fit_temperature(z_scores: Tensor) -> Tensor:
     return candidates[calibration_score(quantiles / candidates[:, None]).argmin()]
 
 
-def resample_errors(z_scores: Tensor, rows: Tensor, normal: Tensor) -> Tensor:
-    """Noise with the tails and the correlations of real errors, and a mean of 0.
+def widened_z_scores(errors: Tensor, deviations: Tensor) -> Tensor:
+    """A model's errors in its predicted deviations, and somewhat wider, since the actor seeks out the model's flaws.
 
-    :param z_scores: (n, size) real errors, in predicted deviations.
+    Errors that are large already, such as those of a noisy task, are widened less.
+
+    :param errors: (n, size), in scaled units, like ``deviations``. Where a deviation is 0, so is the result.
+    """
+    z_scores = (errors / deviations).nan_to_num(0.0, 0.0, 0.0).clamp(-LARGEST_ERROR, LARGEST_ERROR)
+    return z_scores * (WIDENED_VARIANCE / (z_scores * deviations).square().mean()).sqrt().clamp(1, MAX_WIDENING)
+
+
+def resample_errors(z_scores: Tensor, rows: Tensor, normal: Tensor) -> Tensor:
+    """Noise with the tails and the correlations of (n, size) real errors, and a mean of 0.
+
     :param rows: (...) indices into them. Whole rows are taken, since one jolt moves many columns.
     :param normal: (...) symmetric random numbers, whose signs the rows get.
     """
-    return ERROR_MARGIN * z_scores[rows].clamp(-LARGEST_ERROR, LARGEST_ERROR) * normal.sign()[..., None]
+    return z_scores[rows] * normal.sign()[..., None]
 
 
 def terminal_bonus(rewards: Tensor, terminated: Tensor) -> Tensor:

@@ -37,6 +37,9 @@ class TerminationModel(nn.Module):
     def frozen(self) -> Classifier:
         return Classifier([weight.detach() for weight in self.network.parameters()], self.log_odds)
 
+    def has_seen_any(self) -> bool:
+        return bool(self.log_odds > -th.inf)
+
     def forward(self, inputs: Tensor) -> Tensor:
         """(batch,) booleans. All are false until a termination has been seen."""
         return self.frozen()(inputs) > 0

@@ -199,9 +199,10 @@ class WorldModel(nn.Module):
 
     @th.no_grad()
     def z_scores(self, data: Transitions) -> Tensor:
-        """(n, size) errors of the next state, in deviations of the predicted noise. They are 0 where it predicts none."""
+        """(n, size) errors of the next state, in deviations of the predicted noise, for rollouts to draw their noise from."""
         prediction = self.predict(data.obs, data.action)
-        return ((self._targets(data) - prediction.mean) / prediction.aleatoric_std)[:, :-1].nan_to_num(0.0, 0.0, 0.0)
+        parts = self._targets(data) - prediction.mean, prediction.aleatoric_std
+        return losses.widened_z_scores(*((part / self.target_scaler.std)[:, :-1] for part in parts))
 
     def fit_termination(self, optimizer: th.optim.Optimizer, data: Transitions, n_steps: int, batch_size: int) -> None:
         self.termination.fit(optimizer, self._inputs(data.next_obs, data.action), data.terminated, n_steps, batch_size)
