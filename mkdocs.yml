@@ -5,6 +5,7 @@ theme:
   # So that reading the site asks no other server for anything.
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [site.css]
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -12,7 +13,7 @@ validation:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: {permalink: true, toc_depth: 2}
+  - toc: {permalink: true, toc_depth: 3}
 # It adds the first page, the changelog and the reference.
 hooks: [scripts/site_pages.py]
 plugins:
