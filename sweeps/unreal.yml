@@ -1,7 +1,7 @@
 algos: [unreal]
 envs: [MiniGrid-DoorKey-5x5-v0, MiniGrid-Empty-Random-6x6-v0]
 gym_packages: [minigrid]
-seeds: [0, 1, 2]
+seeds: [10, 11, 12]
 eval_freq: 4096
 eval_episodes: 25
 n_eval_envs: 25
