@@ -1,6 +1,6 @@
 algos: [feudal]
 envs: [SB3Ext/TMaze-v0]
-seeds: [25, 26, 27, 28, 29]
+seeds: [30, 31, 32, 33, 34]
 eval_freq: 32000
 eval_episodes: 50
 n_eval_envs: 25

@@ -8,4 +8,4 @@ save_freq: 300000
 variants:
   "": {algos: [option_ppo]}
   discrete: {algos: [option_critic], envs: [CartPole-v1, Acrobot-v1]}
-  default: {algos: [feudal], seeds: [20, 21, 22, 23, 24]}
+  default: {algos: [feudal], seeds: [30, 31, 32, 33, 34]}

@@ -39,6 +39,7 @@ class Feudal(StatefulPPO):
     :param manager_gamma: The manager's discount.
     :param manager_gae_lambda: The manager's ``gae_lambda``. "auto" decays over ``horizon`` steps as the worker's does over
         one, and None is the worker's.
+    :param goal_change_coef: What the manager pays for the square of the change that its update makes to the worker's outputs.
     :param batch_size: A minibatch is as many whole environments' ``n_steps`` as fit in it, and at least one.
     """
 
@@ -48,7 +49,9 @@ class Feudal(StatefulPPO):
         "MultiInputPolicy": FeudalPolicy,
     }
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "horizon")
-    _before_format: ClassVar[dict[int, dict[str, Any]]] = {2: StatefulPPO._before_format[2] | {"manager_gae_lambda": None}}
+    _before_format: ClassVar[dict[int, dict[str, Any]]] = {
+        2: StatefulPPO._before_format[2] | {"manager_gae_lambda": None, "goal_change_coef": 0.0}
+    }
     policy: FeudalPolicy
 
     def __init__(
@@ -60,6 +63,7 @@ class Feudal(StatefulPPO):
         intrinsic_coef: float | Literal["auto"] = "auto",
         manager_gamma: float = 0.99,
         manager_gae_lambda: float | Literal["auto"] | None = "auto",
+        goal_change_coef: float = 5.0,
         learning_rate: ScheduleLike = 1e-3,
         n_steps: int = 256,
         batch_size: int = 256,
@@ -85,6 +89,7 @@ class Feudal(StatefulPPO):
         self.intrinsic_coef = intrinsic_coef
         self.manager_gamma = manager_gamma
         self.manager_gae_lambda = manager_gae_lambda
+        self.goal_change_coef = goal_change_coef
         super().__init__(**arguments_for(StatefulPPO, locals()))
 
     def _check_settings(self) -> None:
@@ -94,6 +99,7 @@ class Feudal(StatefulPPO):
             require_between('intrinsic_coef, unless it is "auto",', self.intrinsic_coef, 0, math.inf)
         if self.manager_gae_lambda not in ("auto", None):
             require_between('manager_gae_lambda, unless it is "auto" or None,', self.manager_gae_lambda, 0, 1)
+        require_between("goal_change_coef", self.goal_change_coef, 0, math.inf)
         require_between("manager_gamma", self.manager_gamma, 0, 1)
         if self.horizon > self.n_steps:
             raise ValueError(f"horizon={self.horizon} exceeds n_steps={self.n_steps}, so no goal's outcome would be seen.")
@@ -158,20 +164,30 @@ class Feudal(StatefulPPO):
         # With the manager's present goals, so that the clipping and target_kl also see what their change does to the worker.
         goals = record["goal"][:, envs]
         imposed = goals * (goals != record["own_goal"][:, envs]).any(2, keepdim=True)
-        now = self.policy.replay(map_parts(flat, rollout.observations), state, record["age"][:, envs], imposed=imposed)
+        observations, ages, earlier = (
+            map_parts(flat, rollout.observations),
+            record["age"][:, envs],
+            record["goal_sum"][:, envs],
+        )
+        now = self.policy.replay(observations, state, ages, imposed=imposed, earlier_sums=earlier)
 
         log_ratio = now.distribution.log_prob(flat(rollout.actions)) - flat(record["log_prob"])
         worker_loss = self._surrogate(log_ratio, batch.worker_advantage).mean()
         # The cosine is a direction's log-likelihood under a von Mises-Fisher distribution, so its change is a log-ratio.
         change = losses.cosine(batch.direction, now.goals) - batch.old_cosine
         manager_loss = self._surrogate(change, batch.manager_advantage)[batch.is_known].mean()
+        assert now.goal_effect is not None
+        # The manager's objective does not know what the worker makes of a goal, so its noise would steer the worker at random.
+        goal_change = now.goal_effect.square().mean()
         value_losses = (now.values - batch.returns).square().mean(0)
         weights = value_losses.new_tensor([1, self._intrinsic_value_weight, 1])
         entropy = now.distribution.entropy().mean()  # type: ignore[union-attr]
+        actor_losses = worker_loss + manager_loss + self.goal_change_coef * goal_change
         return {
-            "loss": worker_loss + manager_loss + self.vf_coef * (weights * value_losses).sum() - self.ent_coef * entropy,
+            "loss": actor_losses + self.vf_coef * (weights * value_losses).sum() - self.ent_coef * entropy,
             "worker_loss": worker_loss,
             "manager_loss": manager_loss,
+            "goal_change": goal_change,
             "worker_value_loss": value_losses[:2].sum(),
             "manager_value_loss": value_losses[2],
             "entropy": entropy,

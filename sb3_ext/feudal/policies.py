@@ -32,11 +32,16 @@ class FeudalState(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """``values`` has three columns: the worker's return, its intrinsic return and the manager's return."""
+    """``values`` has three columns: the worker's return, its intrinsic return and the manager's return.
+
+    :param goal_effect: (batch, action parameters) what the goals' change from ``earlier_sums`` does to the worker's logits, or
+        to its means in units of their deviations. Only the goals get its gradient.
+    """
 
     distribution: Distribution
     goals: Tensor
     values: Tensor
+    goal_effect: Tensor | None = None
 
 
 def _append(history: Tensor, newest: Tensor) -> Tensor:
@@ -140,13 +145,20 @@ class FeudalPolicy(StatefulPolicy):
         return Step(actions, (goals, *manager, *worker, last.age + 1), record)
 
     def replay(
-        self, obs: PyTorchObs, state: State, ages: Tensor, goal_sums: Tensor | None = None, imposed: Tensor | None = None
+        self,
+        obs: PyTorchObs,
+        state: State,
+        ages: Tensor,
+        goal_sums: Tensor | None = None,
+        imposed: Tensor | None = None,
+        earlier_sums: Tensor | None = None,
     ) -> Outputs:
         """What ``step`` gives along (steps, envs) sequences.
 
         :param obs: With its first two axes flattened, as are the results.
         :param goal_sums: The sums of recent goals that the worker follows. By default, they come from the present manager.
         :param imposed: Goals that take the place of the manager's wherever they are not 0.
+        :param earlier_sums: Sums of goals to compare the present ones with.
         """
         first = FeudalState(*state)
         features = self.features(obs)
@@ -156,12 +168,21 @@ class FeudalPolicy(StatefulPolicy):
         manager_sum = losses.pooled(history, manager_hidden, ages).flatten(0, 1)
         own_goals = F.normalize(manager_sum, dim=1)
         if goal_sums is None:
-            goals = own_goals.detach().unflatten(0, ages.shape)
+            goals = own_goals.unflatten(0, ages.shape)
             goals = goals if imposed is None else th.where(imposed.any(2, keepdim=True), imposed, goals)
             goal_sums = losses.pooled(first.goals.transpose(0, 1), goals, ages)
         worker_hidden = unroll(self.worker_lstm, encoded, ages, first.worker_hidden[None], first.worker_cell[None])
         distribution, values = self._heads(features, manager_sum, worker_hidden.flatten(0, 1), goal_sums.flatten(0, 1))
-        return Outputs(distribution, own_goals, values)
+        if earlier_sums is None:
+            return Outputs(distribution, own_goals, values)
+        effect = self._goal_effect(worker_hidden.flatten(0, 1), (goal_sums - earlier_sums).flatten(0, 1))
+        return Outputs(distribution, own_goals, values, effect)
+
+    def _goal_effect(self, worker_hidden: Tensor, change: Tensor) -> Tensor:
+        with th.no_grad():
+            embeddings = self.action_embeddings(worker_hidden).unflatten(1, (-1, self.embedding_dim))
+        effect = (embeddings * F.linear(change / self.horizon, self.goal_embedding.weight.detach())[:, None]).sum(2)
+        return effect if self.log_std is None else effect / self.log_std.detach().exp()
 
 
 class FeudalCnnPolicy(FeudalPolicy):

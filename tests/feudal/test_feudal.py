@@ -91,6 +91,31 @@ def test_a_change_of_the_goals_counts_as_a_change_of_the_workers_policy():
     assert divergence() > 1e-4
 
 
+def test_the_manager_pays_for_what_its_new_goals_do_to_the_worker(model):
+    def losses_now():
+        return model._losses(model._rollout, model._targets(model._rollout), th.arange(3))
+
+    def means(**goals):
+        rollout = model._rollout
+        now = model.policy.replay(rollout.observations.flatten(0, 1), rollout.first_state, rollout.record["age"], **goals)
+        return now.distribution.distribution.mean
+
+    assert losses_now()["goal_change"].item() == pytest.approx(0, abs=1e-12)
+    model.policy.manager_lstm.bias_ih_l0.data += 1
+    model.policy.log_std.data.fill_(-3)
+    record, figures = model._rollout.record, losses_now()
+    imposed = record["goal"] * (record["goal"] != record["own_goal"]).any(2, keepdim=True)
+    change = (means(imposed=imposed) - means(goal_sums=record["goal_sum"])) / np.exp(-3)
+    assert figures["goal_change"].item() == pytest.approx(change.square().mean().item(), rel=1e-3)
+    model.goal_change_coef = 0
+    assert (figures["loss"] - losses_now()["loss"]).item() == pytest.approx(5 * figures["goal_change"].item(), rel=1e-2)
+
+    model.policy.zero_grad()
+    figures["goal_change"].backward()
+    moved = {name.split(".")[0] for name, weight in model.policy.named_parameters() if weight.grad is not None}
+    assert moved == {"encoder", "manager_space", "manager_lstm"}
+
+
 def test_the_manager_looks_further_ahead_than_the_worker():
     lambdas = [tiny("feudal", gae_lambda=0.125, manager_gae_lambda=given)._manager_lambda() for given in ("auto", None, 0.9)]
     assert lambdas == pytest.approx([0.5, 0.125, 0.9])
