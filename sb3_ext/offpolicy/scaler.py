@@ -50,7 +50,8 @@ class Scaler(nn.Module):
     def update(self, rows: Tensor) -> None:
         self.count += len(rows)
         if self.running and len(rows) > 0:
-            share, shift = len(rows) / self.count, rows.mean(0) - self.mean
+            # Divided by a tensor, the first share may fall just short of 1, and a constant column would then seem to vary.
+            share, shift = len(rows) / int(self.count), rows.mean(0) - self.mean
             self.variance.lerp_(rows.var(0, correction=0), share).add_(share * (1 - share) * shift.square())
             self.mean.add_(share * shift)
 

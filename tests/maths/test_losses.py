@@ -98,6 +98,13 @@ def test_scaler_survives_a_constant_column_that_starts_to_vary():
     assert_close(scaler(T([[1e-3, 1235.567]])), T([[10.0, 10.0]]), atol=0.1, rtol=0)
 
 
+def test_a_constant_column_never_seems_to_vary_whatever_the_number_of_rows():
+    for n_rows in range(1, 300):
+        scaler = Scaler(3, unit_free=True)
+        scaler.update(T([[0.0, 1, 350]]).expand(n_rows, 3))
+        assert scaler.std.tolist() == [1, 1, 350]
+
+
 def test_fixed_scales_ignore_the_data():
     scaler = Scaler(2, [1, 8])
     scaler.update(th.randn(9, 2))
