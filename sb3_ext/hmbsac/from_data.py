@@ -77,6 +77,7 @@ class FromData(Training, OwnLoop):
             return view.obs(steps.obs), steps.action
 
         clone_actor(self.policy.actor, self.policy.average_actor, sample, rules.cloning_steps(len(real)))
+        self.policy.choose_average()
         if self._n_real(self.batch_size) < self.batch_size and real.buffer.size() >= 2:
             self._fit_model(real, rules.offline_fits(len(real)))
             self._imagine(real)

@@ -30,8 +30,8 @@ class MBSACPolicy(BasePolicy):
     :param n_critics: Number of critics; the target takes their minimum.
     :param layer_norm: Normalise the critics' hidden layers, which keeps Q bounded at many updates per step.
     :param auto_scale: Standardise observations by running statistics, and keep those of the rewards. The algorithm sets it.
-    :param value_gradients: Hold what value gradients need: the scale of the critics, and an average of the actor's weights,
-        which deterministic actions come from. The algorithm sets it.
+    :param value_gradients: Hold what value gradients need: the scale of the critics, an average of the actor's weights,
+        and the last such average that was chosen, which deterministic actions come from. The algorithm sets it.
     """
 
     action_space: spaces.Box
@@ -81,7 +81,7 @@ class MBSACPolicy(BasePolicy):
         if auto_scale:
             self.obs_scaler, self.reward_scaler = Scaler(self.layout.size, unit_free=True), Scaler(1, unit_free=True)
         if value_gradients:
-            self.average_actor = deepcopy(self.actor).requires_grad_(False)
+            self.average_actor, self.chosen_actor = (deepcopy(self.actor).requires_grad_(False) for _ in range(2))
             self.register_buffer("value_shift", th.zeros(self.n_modes))
             self.register_buffer("value_scale", th.zeros(self.n_modes))
         self.actor.decide = self._predict
@@ -102,8 +102,12 @@ class MBSACPolicy(BasePolicy):
 
     def observe(self, data: Transitions, normalize: Normalizer) -> None:
         """Add new transitions to the scales. What a termination pays says nothing of the other rewards' size."""
+        before = deepcopy(self.obs_scaler.frozen(FEATURE_LIMIT))
         self.obs_scaler.update(normalize.obs(data.obs))
         self.reward_scaler.update(data.reward[data.terminated == 0, None])
+        if self.value_gradients:
+            # The other networks follow the scales by training. This one must go on acting as it did when it was chosen.
+            self.chosen_actor.absorb(*before.in_terms_of(self.obs_scaler.frozen(FEATURE_LIMIT)))
 
     def track_values(self, mode: int, typical: Tensor, spread: Tensor) -> None:
         """Move the critics' scale in one mode toward these values."""
@@ -111,6 +115,10 @@ class MBSACPolicy(BasePolicy):
         self.value_shift[mode].lerp_(typical, rate)
         # A geometric mean, since the spread may have to fall by orders of magnitude.
         self.value_scale[mode] = self.value_scale[mode] ** (1 - rate) * spread**rate
+
+    def choose_average(self) -> None:
+        """Let deterministic actions come from the average of the actor's weights, as it is now."""
+        th._foreach_copy_(list(self.chosen_actor.parameters()), list(self.average_actor.parameters()))
 
     @th.no_grad()
     def adopt_optimistic_mode(self) -> None:
@@ -129,7 +137,7 @@ class MBSACPolicy(BasePolicy):
             flat_obs = self.obs_scaler.frozen(FEATURE_LIMIT)(flat_obs)
         if self.n_modes == 2:
             flat_obs = nn.functional.pad(flat_obs, (0, 1), value=float(self.optimistic))
-        actor = self.average_actor if deterministic and self.value_gradients else self.actor
+        actor = self.chosen_actor if deterministic and self.value_gradients else self.actor
         mean, log_std = actor(flat_obs)[0].chunk(2, dim=-1)
         return mean.tanh() if deterministic else squashed_gaussian(mean, log_std, th.randn_like(mean))[0]
 

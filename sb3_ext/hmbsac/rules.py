@@ -17,6 +17,8 @@ FIRST_NOVELTY_COEF, MAX_NOVELTY_COEF, TARGET_NOVELTY = 3.0, 10.0, 0.15
 MIN_NOVELTY_COEF, SEARCH_NOVELTY_COEF = 0.01, 2.0
 # What a step costs, in deviations of the reward, where the members disagree e times as much as on the data.
 PESSIMISM = 1.0
+# The updates between trials of the average actor.
+TRIAL_FREQ = 250
 
 
 def _clip(value: float, low: int, high: int) -> int:
@@ -40,6 +42,14 @@ def n_resampled_errors(task_size: int, terminates: bool) -> int:
     where a fall ends the episode, such noise slows the learning of balance.
     """
     return 0 if task_size <= SMALL_TASK or terminates else min(3000, 200_000 // task_size + 100)
+
+
+def expectile(resamples_errors: bool) -> float:
+    """Where no fall ends an episode, the model lets the agent get up too easily, and the discount hides the rest of the cost.
+
+    The critics then learn a low expectile of the returns, so that a setback counts about six times as much as a windfall.
+    """
+    return 0.15 if resamples_errors else 0.5
 
 
 def borrows_termination_gradient(task_size: int) -> bool:
@@ -74,6 +84,11 @@ def learning_rate(task_size: int, n_updates: int) -> float:
 def averaging_rate(n_updates: int) -> float:
     """How far each update moves the average of the actor's weights: it spans a tenth of the updates, and 500 at most."""
     return max(10 / (n_updates + 10), 0.002)
+
+
+def holds_trials(task_size: int, n_updates: int) -> bool:
+    """Whether the average actor must prove itself in the model. Only a small task's model is true over a long trial."""
+    return task_size <= SMALL_TASK and n_updates >= 4 * TRIAL_FREQ
 
 
 def optimistic_rows(batch_size: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch as th
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_ext.hmbsac.imagination import Imagination
@@ -118,6 +118,19 @@ class Course(NamedTuple):
     deviation: Tensor
 
 
+class Luck(NamedTuple):
+    """All that is random in a rollout: (steps, batch, size) noise, and the model that takes each step."""
+
+    action_noise: Tensor
+    state_noise: Tensor
+    members: list[int]
+
+
+def _trainable(actor: nn.Module) -> list[Tensor]:
+    """Its weights, in the form that the compiled step was built for."""
+    return [weight.detach().requires_grad_() for weight in actor.parameters()]
+
+
 class Simulator:
     """Chains imagined steps for batches of one size, and applies the user's knowledge of the task to them.
 
@@ -158,17 +171,23 @@ class Simulator:
             distrust,
         )
 
-    def roll_out(self, weights: list[Tensor], starts: Tensor, length: int, n_differentiable: int) -> Course:
-        """Follow the actor with these weights. Rows go on after they terminate, so that every step has the same shape."""
-        world, device = self.world, starts.device
-        action_noise, state_noise = (th.randn(length, *like.shape, device=device) for like in (world.mask, starts))
+    def _draw_luck(self, starts: Tensor, length: int) -> Luck:
+        device = starts.device
+        action_noise, state_noise = (th.randn(length, *like.shape, device=device) for like in (self.world.mask, starts))
         if self.z_scores is not None:
             rows = th.randint(len(self.z_scores), (length, len(starts)), device=device)
             state_noise = losses.resample_errors(self.z_scores, rows, state_noise[..., 0])
+        return Luck(action_noise, state_noise, th.randint(len(self.models), (length,)).tolist())
+
+    def roll_out(
+        self, weights: list[Tensor], starts: Tensor, length: int, n_differentiable: int, luck: Luck | None = None
+    ) -> Course:
+        """Follow the actor with these weights. Rows go on after they terminate, so that every step has the same shape."""
+        world, (action_noise, state_noise, members) = self.world, luck or self._draw_luck(starts, length)
         obs, features = [starts], [world.view.obs(starts)]
         actions: list[Tensor] = []
         terms: list[Tensor] = []
-        for step, member in enumerate(th.randint(len(self.models), (length,)).tolist()):
+        for step, member in enumerate(members):
             state = obs[-1], features[-1]
             if step == 0 or step >= n_differentiable:
                 # They ask for a gradient all the same, so that one compiled function serves every step.
@@ -197,10 +216,29 @@ class Simulator:
             Rollout(th.stack(features), action, log_prob, eta_log_prob, reward, 1 - chance), states, novelty, deviation
         )
 
-    def for_update(self, weights: list[Tensor], starts: Tensor, length: int, n_differentiable: int) -> Rollout:
-        rollout = self.roll_out(weights, starts, length, n_differentiable).rollout
+    def for_update(
+        self, weights: list[Tensor], starts: Tensor, length: int, n_differentiable: int, luck: Luck | None = None
+    ) -> Rollout:
+        rollout = self.roll_out(weights, starts, length, n_differentiable, luck).rollout
         # A reward_fn need not be defined in the states beyond a termination.
         return rollout if self.reward_fn is None else rollout._replace(reward=rollout.reward.nan_to_num(0.0, 0.0, 0.0))
+
+    def _plain_returns(self, actor: nn.Module, flags: Tensor, starts: Tensor, luck: Luck, gamma: float) -> Tensor:
+        """Discounted returns with no help from η and no bonus. ``flags`` selects each row's mode."""
+        plain, optimism = copy.copy(self), self.world.optimism
+        if optimism is not None:
+            optimism = optimism._replace(beta=th.zeros_like(optimism.beta), bonus=th.zeros_like(optimism.bonus))
+        plain.world = self.world._replace(view=self.world.view._replace(flags=flags), optimism=optimism)
+        rollout = plain.for_update(_trainable(actor), starts, len(luck.members), 0, luck)
+        return (reach_chances(gamma * rollout.survival) * rollout.reward).sum(0).detach()
+
+    def compare_actors(self, starts: Tensor, length: int, gamma: float) -> Tensor:
+        """How much more the average actor earns than the chosen one from each start, with no action noise and equal luck."""
+        luck, neutral = self._draw_luck(starts, length), th.zeros_like(self.world.view.flags)
+        luck.action_noise.zero_()
+        actors = self.policy.average_actor, self.policy.chosen_actor
+        new, old = (self._plain_returns(actor, neutral, starts, luck, gamma) for actor in actors)
+        return new - old
 
     def compare_modes(self, starts: Tensor, length: int, gamma: float) -> Tensor:
         """How much more the optimistic mode's actions earn than the neutral one's, with no help from η and no bonus.
@@ -208,19 +246,10 @@ class Simulator:
         :param starts: A batch of states, of which the first half is used.
         :return: One difference of discounted returns for each state of that half.
         """
-        plain, view, optimism = copy.copy(self), self.world.view, self.world.optimism
-        assert optimism is not None
         rows, half = th.arange(len(starts), device=starts.device), len(starts) // 2
-        plain.world = self.world._replace(
-            view=view._replace(flags=(rows >= half).float()[:, None]),
-            optimism=optimism._replace(beta=th.zeros_like(optimism.beta), bonus=th.zeros_like(optimism.bonus)),
-        )
-        rollout = plain.for_update(self._actor_weights(), starts[rows % half], length, 0)
-        returns = (reach_chances(gamma * rollout.survival) * rollout.reward).sum(0).detach()
+        flags, luck = (rows >= half).float()[:, None], self._draw_luck(starts, length)
+        returns = self._plain_returns(self.policy.actor, flags, starts[rows % half], luck, gamma)
         return returns[half : 2 * half] - returns[:half]
-
-    def _actor_weights(self) -> list[Tensor]:
-        return [weight.detach().requires_grad_() for weight in self.policy.actor.parameters()]
 
     def survey(self, starts: Tensor, n_visited: int, length: int, gamma: float) -> tuple[Transitions, dict[str, float]]:
         """Long rollouts without gradients. The critics' scale is moved toward the rewards that they meet.
@@ -229,7 +258,7 @@ class Simulator:
         :return: Their steps up to each termination, with those that pay a rare large reward repeated, and figures to log.
         """
         policy, batch_size = self.policy, len(self.modes)
-        weights = self._actor_weights()
+        weights = _trainable(policy.actor)
         # Shuffled, so that each mode gets every kind of start, and repeated to fill the last batch.
         order = th.randperm(math.ceil(len(starts) / batch_size) * batch_size, device=starts.device) % len(starts)
         late = (2 * th.arange(1, length + 1, device=starts.device) > length)[:, None].expand(-1, batch_size)

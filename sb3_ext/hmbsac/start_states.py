@@ -24,15 +24,27 @@ def missing_data(real: RealData, world_model: WorldModel) -> float:
     return 0.0 if len(real) >= min(needed, real.capacity) else 1 - len(real) / needed
 
 
-def visited_states(real: RealData, world_model: WorldModel, n: int, favour_prizes: bool = False) -> Tensor:
+def rewarding_rows(rewards: Tensor, n: int) -> Tensor:
+    """``n`` random rows, of which two in three are the best of three. The worst rows keep a third of their share."""
+    rows = th.randint(len(rewards), (n, 3), device=rewards.device)
+    winners = rewards[rows].argmax(1, keepdim=True)
+    winners[: n // 3] = 0
+    return rows.gather(1, winners)[:, 0]
+
+
+def visited_states(
+    real: RealData, world_model: WorldModel, n: int, favour_prizes: bool = False, favour_rewards: bool = False
+) -> Tensor:
     """From the buffer and, for the share that it lacks, from those saved with the model.
 
     :param favour_prizes: Start more often where a rare large reward was paid.
+    :param favour_rewards: With ``favour_prizes``, also start more often wherever the reward was higher.
     """
     n_remembered, remembered = round(missing_data(real, world_model) * n), world_model.visited
     if favour_prizes:
         data = real.latest(len(real)) if len(real) <= MAX_SEARCHED else real.sample(MAX_SEARCHED)
-        seen = _draw(th.cat([data.obs, data.obs[prize_rows(data.reward)]]), n - n_remembered)
+        data, n_seen = data.join(data.take(prize_rows(data.reward))), n - n_remembered
+        seen = data.obs[rewarding_rows(data.reward, n_seen)] if favour_rewards else _draw(data.obs, n_seen)
     else:
         seen = real.sample(n - n_remembered).obs
     return th.cat([seen, _draw(remembered, n_remembered)])

@@ -139,7 +139,9 @@ class Training(Modelling, CompiledSAC):
 
     def _start_states(self, real: RealData) -> Tensor:
         n_given = self._n_given_starts()
-        starts = visited_states(real, self.world_model, self.n_rollouts - n_given, self.gradient_horizon > 0)
+        # Where no fall ends an episode, much of the data may be of an agent that lies on its back.
+        favours = self.gradient_horizon > 0, self._z_scores is not None
+        starts = visited_states(real, self.world_model, self.n_rollouts - n_given, *favours)
         if self.start_state_fn is None or n_given == 0:
             return starts
         return th.cat([starts, given_states(self.start_state_fn, n_given, self.policy.layout, self.device)])
@@ -194,3 +196,21 @@ class Training(Modelling, CompiledSAC):
                 losses = agent.replay(real, n_real, self._imagined, batch_size, flags)
             self._n_updates += gradient_steps
             self._log_updates(th.stack(losses).sum(0).tolist(), gradient_steps, sum(flags), agent.structure.learn_ent_coef)
+        if self.gradient_horizon > 0:
+            self._choose_actor(real, gradient_steps, n_real < batch_size)
+
+    def _choose_actor(self, real: RealData, n_new_updates: int, uses_model: bool) -> None:
+        """Where the values are flat, updates are mostly noise. So the deterministic actor gives way only to one as good."""
+        is_due = uses_model and self._pessimism() == 0 and rules.holds_trials(self._task_size(), self._n_updates)
+        # Beside a cliff, the few starts that go over it would decide the trial.
+        if not is_due or self.world_model.units().has_cliff():
+            self.policy.choose_average()
+        elif self._n_updates % rules.TRIAL_FREQ < n_new_updates:
+            with self._timed("rollouts"):
+                starts = visited_states(real, self.world_model, self.batch_size)
+                # Twice the discount's horizon, so that a slow drift toward a failure shows.
+                trial = 2 * rules.trial_length(self.gamma), self.gamma**0.5
+                gain = float(self._simulator(self.batch_size).compare_actors(starts, *trial).mean())
+            self.logger.record("imagined/trial_gain", gain)
+            if not gain < 0:
+                self.policy.choose_average()

@@ -74,9 +74,8 @@ class Agent:
         policy, mask = self.policy, simulator.world.mask
         gamma, real_ratio = mask.new_tensor(self.gamma), mask.new_tensor(n_real / len(mask))
         scales = policy.value_shift, policy.value_scale, self._ent_unit
-        code = simulator.world.units.reward_code
-        has_cliff = code is not None and code.has_cliff()
-        setting = Setting(horizon, simulator.modes, mask, *scales, gamma, real_ratio, self.learning_rate, has_cliff)
+        weighting = simulator.world.units.has_cliff(), rules.expectile(simulator.z_scores is not None)
+        setting = Setting(horizon, simulator.modes, mask, *scales, gamma, real_ratio, self.learning_rate, *weighting)
         unscaled_rewards = self._view._replace(reward_std=mask.new_ones(()), reward_limit=th.inf)
         losses, batch = [], None
         for flag in with_actor:

@@ -82,8 +82,13 @@ def outlier_weights(deviations: Tensor) -> Tensor:
     return th.where(knee > 0, knee / th.hypot(knee, deviations), 1.0)
 
 
+def expectile_weights(surprises: Tensor, expectile: float) -> Tensor:
+    """Weights for the squares of target - prediction, whose sum is then least at this expectile. At 0.5, all are 1."""
+    return 2 * th.where(surprises > 0, expectile, 1 - expectile)
+
+
 def critic_loss(q: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
-    """Half the mean squared error, summed over critics. ``q`` is (critics, batch), ``target`` and ``weight`` (batch,)."""
+    """Half the mean squared error, summed over critics. ``q`` is (critics, batch), and the others broadcast to that."""
     errors = (q - target).square()
     return 0.5 * (errors if weight is None else weight * errors).mean(1).sum()
 

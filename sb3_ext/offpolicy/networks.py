@@ -72,6 +72,14 @@ class StackedMLP(nn.Module):
         weights = list(self.weights.parameters())
         return self.function(weights if members is None else [weight[members] for weight in weights], inputs)
 
+    @th.no_grad()
+    def absorb(self, factor: Tensor, offset: Tensor) -> None:
+        """From now on, answer to x as it did to factor · x + offset. These may cover only the first inputs."""
+        matrix, bias, *later = self.weights
+        of_inputs = (matrix if later else matrix.mT)[:, : len(factor)]
+        bias += (offset @ of_inputs)[:, None]
+        of_inputs *= factor[:, None]
+
 
 class Actor(StackedMLP):
     """Given ``deterministic``, it takes observations and gives actions, as SAC's actor does in SB3's guide to exporting."""

@@ -19,6 +19,10 @@ class Standardization(NamedTuple):
     def __call__(self, rows: Tensor) -> Tensor:
         return ((rows - self.mean) / self.std).clamp(-self.limit, self.limit)
 
+    def in_terms_of(self, other: "Standardization") -> tuple[Tensor, Tensor]:
+        """The factor and the offset that turn the other's results into this one's, where neither clips."""
+        return other.std / self.std, (other.mean - self.mean) / self.std
+
 
 class Scaler(nn.Module):
     """Standardises by the statistics of every row that it was ever shown.

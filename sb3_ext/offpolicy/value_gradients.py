@@ -44,6 +44,7 @@ class Setting(NamedTuple):
     :param real_ratio: The weight of the real transitions in the critics' loss.
     :param has_cliff: Whether a termination costs so much that the few rows near one would drown all others. Outlying returns
         and errors then get less weight.
+    :param expectile: What the critics learn of the imagined returns. 0.5 is their mean, and below it setbacks count more.
     """
 
     horizon: int
@@ -56,6 +57,7 @@ class Setting(NamedTuple):
     real_ratio: Tensor
     learning_rate: Tensor
     has_cliff: bool = False
+    expectile: float = 0.5
 
 
 def _per_row(setting: Setting, per_mode: Tensor) -> Tensor:
@@ -139,6 +141,8 @@ def apply_update(
         weight = alive.flatten()
         if setting.has_cliff:
             weight = weight * losses.outlier_weights((q.detach() - targets).abs().mean(0))
+        if setting.expectile != 0.5:
+            weight = weight * losses.expectile_weights(targets - q.detach(), setting.expectile)
         imagined = losses.critic_loss(q, targets, weight)
         if real is None or real_targets is None:
             return imagined

@@ -170,6 +170,58 @@ def test_deterministic_actions_come_from_a_trailing_average_of_the_actor():
     assert (model.predict(obs, deterministic=True)[0] == before).all()
 
 
+def test_two_actors_are_tried_with_equal_luck_and_without_noise_eta_or_the_bonus():
+    world, _ = simulator("hmbsac", aleatoric_noise=True, beta=2, novelty_coef=7, policy_kwargs=dict(net_arch=[]))
+    for actor in (world.policy.average_actor, world.policy.chosen_actor):
+        _, bias = (weight.zero_() for weight in actor.weights)
+    # The chosen actor moves along the first coordinate at half speed, and the average stands still.
+    bias[..., [0, 2]] = np.arctanh(0.5)
+    gains = world.compare_actors(th.zeros(8, 2), 3, 0.5)
+    assert gains.tolist() == pytest.approx([-(0 + 0.5 * 0.5 + 0.25 * 1)] * 8, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "gain", "is_tried", "is_chosen"),
+    [
+        ("Pendulum-v1", {}, -1.0, True, False),
+        ("Pendulum-v1", {}, 0.0, True, True),
+        ("Pendulum-v1", dict(pessimism=1), -1.0, False, True),
+        ("Pendulum-v1", dict(real_ratio=1), -1.0, False, True),
+        ("Reacher-v5", {}, -1.0, False, True),
+    ],
+)
+def test_on_a_small_task_the_average_must_not_lose_its_trial(monkeypatch, env, settings, gain, is_tried, is_chosen):
+    model, trials = tiny("mbsac", env, learning_starts=10, gradient_steps=1, train_freq=1, **settings), []
+    monkeypatch.setattr(rules, "TRIAL_FREQ", 3)
+    monkeypatch.setattr(Simulator, "compare_actors", lambda *_: trials.append(model._n_updates) or th.tensor([gain]))
+    obs = model.observation_space.sample()
+    before = model.learn(21).predict(obs, deterministic=True)[0]
+    model.learn(7, reset_num_timesteps=False)
+    assert trials == [12, 15, 18] * is_tried
+    assert th.equal(model.policy.chosen_actor.weights[0], model.policy.average_actor.weights[0]) is is_chosen
+    assert np.allclose(model.predict(obs, deterministic=True)[0], before, rtol=0, atol=1e-7) is not is_chosen
+
+
+@pytest.mark.parametrize("net_arch", [[], [8, 8]])
+@pytest.mark.parametrize("algo", ["mbsac", "hmbsac"])
+def test_new_scales_do_not_change_how_the_chosen_actor_acts(algo, net_arch):
+    model = tiny(algo, policy_kwargs=dict(net_arch=net_arch)).learn(30)
+    data, scaler = model._real_data().latest(30), model.policy.obs_scaler
+    # Now that they are in the scales, none of these observations is clipped.
+    model.policy.observe(data, model._normalizer())
+    before, std = model.predict(data.obs.numpy(), deterministic=True)[0], scaler.std
+    model.policy.observe(data._replace(obs=3 * data.obs + 1), model._normalizer())
+    assert (scaler.std > 1.5 * std).all()
+    assert model.predict(data.obs.numpy(), deterministic=True)[0] == pytest.approx(before, abs=1e-5)
+
+
+def test_there_is_no_trial_beside_a_cliff(monkeypatch):
+    monkeypatch.setattr(rules, "TRIAL_FREQ", 1)
+    monkeypatch.setattr(RewardCode, "has_cliff", lambda _: True)
+    monkeypatch.setattr(Simulator, "compare_actors", lambda *_: pytest.fail("There was a trial."))
+    assert tiny("mbsac").learn(30)._n_updates > 4
+
+
 def test_the_rules_set_what_the_user_leaves_out(monkeypatch):
     monkeypatch.setattr(rules, "PLENTY", 60)
     model = tiny("mbsac", gradient_steps=None, model_train_freq=None, learning_starts=19, train_freq=1).learn(72)
@@ -192,6 +244,13 @@ def test_a_cliff_in_the_data_changes_how_the_critics_learn(monkeypatch):
     careful = trained()
     monkeypatch.setattr(RewardCode, "has_cliff", lambda _: False)
     assert any("critic" in name for name in differences(careful, trained()))
+
+
+@pytest.mark.parametrize(("env", "is_cautious"), [("Reacher-v5", True), ("Pendulum-v1", False)])
+def test_setbacks_count_more_only_on_a_larger_task_that_never_ends(monkeypatch, env, is_cautious):
+    by_rule = tiny("mbsac", env).learn(20)
+    monkeypatch.setattr(rules, "expectile", lambda _: 0.5)
+    assert any("critic" in name for name in differences(by_rule, tiny("mbsac", env).learn(20))) is is_cautious
 
 
 def test_the_horizon_can_change_at_load_but_not_to_or_from_0():

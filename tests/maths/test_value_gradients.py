@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from sb3_ext.hmbsac import rules
 from sb3_ext.hmbsac.model import losses as model_losses
 from sb3_ext.hmbsac.model.reward_code import fit_reward_code
+from sb3_ext.hmbsac.start_states import rewarding_rows
 from sb3_ext.offpolicy import losses
 from sb3_ext.offpolicy.adam import AdamState, limit_spikes
 from sb3_ext.offpolicy.transitions import Transitions
@@ -37,6 +38,11 @@ def test_errors_are_cut_and_the_smaller_they_are_the_more_they_are_widened(varia
     deviations = math.sqrt(variance / 31.25) * th.tensor([1.0, 1, 1, 0])
     errors = th.tensor([[-5.0, 40, 0, 0]]) * deviations + th.tensor([0, 0, 0, 1])
     assert model_losses.widened_z_scores(errors, deviations)[0].tolist() == pytest.approx([-5 * factor, 10 * factor, 0, 0])
+
+
+def test_rewarding_rows_are_mostly_the_best_of_three():
+    shares = rewarding_rows(th.tensor([-5.0, 7]), 30_000).bincount() / 30_000
+    assert shares[0].item() == pytest.approx(1 / 3 * 1 / 2 + 2 / 3 * 1 / 8, abs=0.01)
 
 
 def test_returns_equal_their_definition():
@@ -82,6 +88,14 @@ def test_an_outlier_counts_as_three_median_deviations_at_most():
     assert weights.tolist() == pytest.approx([1, 3 / 10**0.5, 3 / 10**0.5, 0.6, 1e-6])
     assert_close(losses.outlier_weights(1e-6 * deviations), weights)
     assert losses.outlier_weights(th.tensor([0.0, 0, 5])).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("expectile", "value"), [(0.5, -1), (0.1, -5), (0.9, -10 / 82)])
+def test_one_fall_in_ten_weighs_more_in_a_low_expectile(expectile, value):
+    returns, q = th.tensor([0.0] * 9 + [-10]), th.full((1, 1), float(value), requires_grad=True)
+    weights = losses.expectile_weights(returns - q.detach(), expectile)
+    assert weights[0, [0, -1]].tolist() == pytest.approx([2 * expectile, 2 - 2 * expectile])
+    assert th.autograd.grad(losses.critic_loss(q, returns, weights), q)[0].item() == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize("has_cliff", [False, True])

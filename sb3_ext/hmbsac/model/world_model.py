@@ -41,6 +41,9 @@ class Units(NamedTuple):
         """The reward of a step that does not terminate, from the last column of an unscaled prediction."""
         return learned if self.reward_code is None else self.reward_code.decode(learned)
 
+    def has_cliff(self) -> bool:
+        return self.reward_code is not None and self.reward_code.has_cliff()
+
     def ending_reward(self, next_obs: Tensor) -> Tensor:
         """(batch,) what is paid on top of that if the step terminates."""
         if self.reward_code is None:
