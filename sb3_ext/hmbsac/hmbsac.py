@@ -146,10 +146,7 @@ class HMBSAC(MBSAC):
     def _compare_modes(self, real: RealData) -> None:
         """Gradients only improve a policy locally, so the neutral mode would not find its own way to what the other found."""
         with self._timed("rollouts"):
-            simulator, starts = (
-                self._simulator(self.batch_size),
-                visited_states(real, self.world_model, self.batch_size, False),
-            )
+            simulator, starts = self._simulator(self.batch_size), visited_states(real, self.world_model, self.batch_size)
             gains = simulator.compare_modes(starts, rules.trial_length(self.gamma), self.gamma)
         # Where episodes end, a gain from a few starts is a rescue from states that only the optimistic mode gets into.
         if rules.is_clear_gain(gains, self.policy.value_scale[0], self.world_model.termination.has_seen_any()):

@@ -52,6 +52,15 @@ def expectile(resamples_errors: bool) -> float:
     return 0.15 if resamples_errors else 0.5
 
 
+def early_share(n_transitions: int, stays_near_data: bool) -> float:
+    """Where no fall ends an episode, the share of rollouts that start early in one.
+
+    Random actions may leave the agent on its back for most of the warm-up. If it first learned to move like that, it would
+    then turn over on purpose, and never learn a better gait. A policy that stays near its data has a gait already.
+    """
+    return 0.0 if stays_near_data else min(PLENTY / max(n_transitions, 1), 0.8)
+
+
 def borrows_termination_gradient(task_size: int) -> bool:
     """A ``termination_fn`` has no gradient, so an actor whose rollouts all end within the horizon would get none at all.
 

@@ -1,5 +1,6 @@
 """The half of MBSAC that trains the agent inside the world model."""
 
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +15,7 @@ from sb3_ext.hmbsac.model.losses import trusted_deviations
 from sb3_ext.hmbsac.modelling import Modelling
 from sb3_ext.hmbsac.policies import MBSACPolicy
 from sb3_ext.hmbsac.simulator import Distrust, Optimism, Simulator
-from sb3_ext.hmbsac.start_states import given_states, visited_states
+from sb3_ext.hmbsac.start_states import any_states, given_states, prized_states, untrapped_states, visited_states
 from sb3_ext.hmbsac.updates import Agent
 from sb3_ext.offpolicy.compiled_sac import CompiledSAC
 from sb3_ext.offpolicy.compiler import eagerly
@@ -139,9 +140,10 @@ class Training(Modelling, CompiledSAC):
 
     def _start_states(self, real: RealData) -> Tensor:
         n_given = self._n_given_starts()
-        # Where no fall ends an episode, much of the data may be of an agent that lies on its back.
-        favours = self.gradient_horizon > 0, self._z_scores is not None
-        starts = visited_states(real, self.world_model, self.n_rollouts - n_given, *favours)
+        draw = prized_states if self.gradient_horizon > 0 else any_states
+        if self._z_scores is not None:
+            draw = partial(untrapped_states, early_share=rules.early_share(self._n_known(), self._pessimism() > 0))
+        starts = visited_states(real, self.world_model, self.n_rollouts - n_given, draw)
         if self.start_state_fn is None or n_given == 0:
             return starts
         return th.cat([starts, given_states(self.start_state_fn, n_given, self.policy.layout, self.device)])

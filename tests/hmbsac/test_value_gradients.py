@@ -253,6 +253,20 @@ def test_setbacks_count_more_only_on_a_larger_task_that_never_ends(monkeypatch, 
     assert any("critic" in name for name in differences(by_rule, tiny("mbsac", env).learn(20))) is is_cautious
 
 
+@pytest.mark.parametrize(
+    ("episode_length", "settings", "early_share"), [(1000, {}, 0.8), (2000, {}, 0), (1000, dict(pessimism=1), 0)]
+)
+def test_a_larger_task_that_never_ends_is_first_learned_from_the_starts_of_its_episodes(episode_length, settings, early_share):
+    env = gym.make("Reacher-v5", max_episode_steps=episode_length)
+    model = tiny("mbsac", env, learning_starts=1998, buffer_size=2000, **settings).learn(2000)
+    real, model.n_rollouts = model._real_data(), 2000
+    # With equal rewards, the other starts are drawn evenly.
+    model.replay_buffer.rewards.fill(0)
+    steps = th.cdist(model._start_states(real), real.latest(2000).obs, p=1).argmin(1)
+    expected = early_share * (1 - np.exp(-1)) + (1 - early_share) * 0.1
+    assert (steps % 1000 < 100).float().mean().item() == pytest.approx(expected, abs=0.05)
+
+
 def test_the_horizon_can_change_at_load_but_not_to_or_from_0():
     for saved, given in ((0, 2), (2, 0)):
         tiny("hmbsac", gradient_horizon=saved).save("model")

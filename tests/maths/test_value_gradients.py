@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from sb3_ext.hmbsac import rules
 from sb3_ext.hmbsac.model import losses as model_losses
 from sb3_ext.hmbsac.model.reward_code import fit_reward_code
-from sb3_ext.hmbsac.start_states import rewarding_rows
+from sb3_ext.hmbsac.start_states import episode_ages, rewarding_rows
 from sb3_ext.offpolicy import losses
 from sb3_ext.offpolicy.adam import AdamState, limit_spikes
 from sb3_ext.offpolicy.transitions import Transitions
@@ -43,6 +43,11 @@ def test_errors_are_cut_and_the_smaller_they_are_the_more_they_are_widened(varia
 def test_rewarding_rows_are_mostly_the_best_of_three():
     shares = rewarding_rows(th.tensor([-5.0, 7]), 30_000).bincount() / 30_000
     assert shares[0].item() == pytest.approx(1 / 3 * 1 / 2 + 2 / 3 * 1 / 8, abs=0.01)
+
+
+def test_an_episode_begins_where_a_step_does_not_follow_from_the_one_before():
+    obs, next_obs, unused = column(0, 1, 2, 0, 1, 7), column(1, 2, 3, 1, 5, 0), th.zeros(6)
+    assert episode_ages(Transitions(obs, unused, unused, next_obs, unused)).tolist() == [0, 1, 2, 0, 1, 0]
 
 
 def test_returns_equal_their_definition():
