@@ -100,14 +100,21 @@ class MBSACPolicy(BasePolicy):
             )
         return AgentView(normalize.obs_steps, flags, flags.new_tensor(normalize.reward_std), normalize.reward_limit)
 
-    def observe(self, data: Transitions, normalize: Normalizer) -> None:
-        """Add new transitions to the scales. What a termination pays says nothing of the other rewards' size."""
+    def observe(self, data: Transitions, normalize: Normalizer, correct_all: bool = False) -> None:
+        """Add new transitions to the scales. What a termination pays says nothing of the other rewards' size.
+
+        The chosen actor is corrected, so that it acts as before.
+
+        :param correct_all: Also correct the other networks, which must otherwise follow the scales by training.
+        """
         before = deepcopy(self.obs_scaler.frozen(FEATURE_LIMIT))
         self.obs_scaler.update(normalize.obs(data.obs))
         self.reward_scaler.update(data.reward[data.terminated == 0, None])
         if self.value_gradients:
-            # The other networks follow the scales by training. This one must go on acting as it did when it was chosen.
-            self.chosen_actor.absorb(*before.in_terms_of(self.obs_scaler.frozen(FEATURE_LIMIT)))
+            change = before.in_terms_of(self.obs_scaler.frozen(FEATURE_LIMIT))
+            others = (self.actor, self.average_actor, self.critic, self.critic_target) if correct_all else ()
+            for network in (self.chosen_actor, *others):
+                network.absorb(*change)
 
     def track_values(self, mode: int, typical: Tensor, spread: Tensor) -> None:
         """Move the critics' scale in one mode toward these values."""

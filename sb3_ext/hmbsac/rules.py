@@ -1,7 +1,7 @@
 """The settings that follow from the size of the task and from the data so far, where the user gives none."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch as th
 from torch import Tensor
@@ -19,6 +19,13 @@ MIN_NOVELTY_COEF, SEARCH_NOVELTY_COEF = 0.01, 2.0
 PESSIMISM = 1.0
 # The updates between trials of the average actor.
 TRIAL_FREQ = 250
+
+
+class Record(NamedTuple):
+    """The best mean reward over ``PLENTY`` real steps in a row, and how much data there was when it was last about matched."""
+
+    reward: float
+    n_transitions: int
 
 
 def _clip(value: float, low: int, high: int) -> int:
@@ -61,6 +68,14 @@ def early_share(n_transitions: int, stays_near_data: bool) -> float:
     return 0.0 if stays_near_data else min(PLENTY / max(n_transitions, 1), 0.8)
 
 
+def corrects_for_scales(resamples_errors: bool, n_transitions: int) -> bool:
+    """Where no fall ends an episode, a few falls can move the scales so far that the policy falls again and again.
+
+    Early on the networks have little to lose, and their weights keep a size that suits the new scales.
+    """
+    return resamples_errors and n_transitions >= 3 * PLENTY
+
+
 def borrows_termination_gradient(task_size: int) -> bool:
     """A ``termination_fn`` has no gradient, so an actor whose rollouts all end within the horizon would get none at all.
 
@@ -98,6 +113,16 @@ def averaging_rate(n_updates: int) -> float:
 def holds_trials(task_size: int, n_updates: int) -> bool:
     """Whether the average actor must prove itself in the model. Only a small task's model is true over a long trial."""
     return task_size <= SMALL_TASK and n_updates >= 4 * TRIAL_FREQ
+
+
+def next_record(record: Record, reward: float, deviation: float, n_transitions: int) -> Record:
+    """The record stays as it is during a slump, in which the mean ``reward`` of the latest steps is well below it.
+
+    It lapses once the data has grown by half, since the task itself may have become harder.
+    """
+    if n_transitions > 1.5 * record.n_transitions:
+        return Record(reward, n_transitions)
+    return record if reward < record.reward - deviation / 4 else Record(max(reward, record.reward), n_transitions)
 
 
 def optimistic_rows(batch_size: int) -> int:

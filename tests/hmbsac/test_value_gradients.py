@@ -215,6 +215,45 @@ def test_new_scales_do_not_change_how_the_chosen_actor_acts(algo, net_arch):
     assert model.predict(data.obs.numpy(), deterministic=True)[0] == pytest.approx(before, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("env", "plenty", "is_corrected"), [("Reacher-v5", 10, True), ("Reacher-v5", 20, False), ("Pendulum-v1", 10, False)]
+)
+def test_on_a_larger_task_that_never_ends_new_scales_later_change_no_network(monkeypatch, env, plenty, is_corrected):
+    model = tiny("hmbsac", env).learn(30)
+    real, policy = model._real_data(), model.policy
+    data = real.latest(30)
+    policy.observe(data, model._normalizer())
+
+    def outputs():
+        features = policy.view(model._normalizer()).obs(data.obs[:1])
+        pairs = th.cat([features, th.ones(1, policy.output_dim)], 1)
+        return [policy.actor(features), policy.average_actor(features), policy.critic(pairs), policy.critic_target(pairs)]
+
+    before = outputs()
+    monkeypatch.setattr(rules, "PLENTY", plenty)
+    model.replay_buffer.observations *= 3
+    model._steps_since_scaling = 30
+    model._update_scales(real)
+    assert [th.allclose(old, new, atol=1e-4) for old, new in zip(before, outputs(), strict=True)] == [is_corrected] * 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "is_kept"), [({}, -50, True), ({}, 50, False), (dict(pessimism=1), -50, False)]
+)
+def test_on_a_larger_task_that_never_ends_the_chosen_actor_stays_through_a_slump(monkeypatch, settings, change, is_kept):
+    monkeypatch.setattr(rules, "PLENTY", 20)
+    monkeypatch.setattr(rules, "TRIAL_FREQ", 1)
+    offset = [0]
+    env = gym.wrappers.TransformReward(gym.make("Reacher-v5"), lambda reward: reward / 100 + offset[0])
+    model = tiny("mbsac", env, gradient_steps=1, train_freq=1, **settings).learn(40)
+    offset[0] = change
+    model.learn(6, reset_num_timesteps=False)
+    obs = model.replay_buffer.observations[20, 0]
+    before = model.predict(obs, deterministic=True)[0]
+    model.learn(4, reset_num_timesteps=False)
+    assert np.allclose(model.predict(obs, deterministic=True)[0], before, rtol=0, atol=1e-6) is is_kept
+
+
 def test_there_is_no_trial_beside_a_cliff(monkeypatch):
     monkeypatch.setattr(rules, "TRIAL_FREQ", 1)
     monkeypatch.setattr(RewardCode, "has_cliff", lambda _: True)

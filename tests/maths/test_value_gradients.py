@@ -50,6 +50,14 @@ def test_an_episode_begins_where_a_step_does_not_follow_from_the_one_before():
     assert episode_ages(Transitions(obs, unused, unused, next_obs, unused)).tolist() == [0, 1, 2, 0, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("reward", "n_transitions", "expected"),
+    [(8, 1100, (8, 1100)), (6.5, 1100, (7, 1100)), (6.4, 1100, (7, 1000)), (0, 1500, (7, 1000)), (0, 1501, (0, 1501))],
+)
+def test_a_record_stands_through_a_slump_until_the_data_has_grown_by_half(reward, n_transitions, expected):
+    assert rules.next_record(rules.Record(7, 1000), reward, 2, n_transitions) == expected
+
+
 def test_returns_equal_their_definition():
     rewards, discounts, last = th.randn(6, 9), th.rand(6, 9), th.randn(9)
     weights = losses.reach_chances(th.cat([discounts, discounts[:1]]))
