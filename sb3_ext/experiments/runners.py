@@ -42,13 +42,15 @@ def run_locally(todo: list[Job], log_folder: Path, sweep_folder: Path, n_jobs: i
 def _ray_task(job: Job, log_folder: Path, sweep_folder: Path, working_folder: Path) -> str | None:
     from filelock import FileLock
 
+    # Ray cancels a task through the handler of SIGINT. A cluster that a script started in the background ignores that signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     checkpoints = jobs.run_folder(job, log_folder) / "checkpoints"
     if checkpoints.is_dir():
         with FileLock(checkpoints / ".lock", timeout=HANDOVER_SECONDS):
             pass
     process = jobs.start(job, log_folder, sweep_folder, working_folder)
     try:
-        # Ray cancels a task by a KeyboardInterrupt, which a blocking wait would not notice.
+        # A blocking wait would not notice the KeyboardInterrupt.
         while process.poll() is None:
             time.sleep(0.2)
     except KeyboardInterrupt:

@@ -51,6 +51,8 @@ def ray_address(tmp_path, monkeypatch):
             stdout=subprocess.PIPE,
             text=True,
             env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            # As a script does for what it starts in the background.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
         ) as head:
             try:
                 assert any("Ray runtime started" in line for line in head.stdout)
@@ -74,7 +76,6 @@ class Stop(BaseCallback):
 """
 
 
-@pytest.mark.slow
 def test_a_lost_workers_job_resumes_and_a_stopped_sweep_saves_its_job(ray_address):
     write(SWEEP + "variants: {lost: {hyperparams: {callback: tests.experiments.test_ray.KillsItsRayWorker}}, plain: }")
     assert python("-m", "sb3_ext.cli", "sweep", "sweep.yml", "--ray", ray_address).stdout.count("done") == 2
@@ -89,7 +90,10 @@ def test_a_lost_workers_job_resumes_and_a_stopped_sweep_saves_its_job(ray_addres
         [sys.executable, "-m", "sb3_ext.cli", "sweep", "sweep.yml", "--ray", ray_address], cwd="mine"
     ) as sweep:
         Path("mine/pid").write_text(str(sweep.pid))
-        assert sweep.wait(200) != 0
+        try:
+            assert sweep.wait(200) != 0
+        finally:
+            sweep.kill()
     assert list(Path("mine/logs").rglob("step_52.ckpt"))
 
 
