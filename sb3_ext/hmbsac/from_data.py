@@ -12,7 +12,7 @@ from sb3_ext.common.feedback import ControllerBank, make_controller
 from sb3_ext.common.threads import training_threads
 from sb3_ext.demonstrations.loading import DemonstrationsLike
 from sb3_ext.hmbsac import rules
-from sb3_ext.hmbsac.training import Training
+from sb3_ext.hmbsac.choosing import Choosing
 from sb3_ext.offpolicy.cloning import clone_actor
 from sb3_ext.offpolicy.own_loop import OwnLoop
 from sb3_ext.offpolicy.transitions import RealData
@@ -26,14 +26,19 @@ CRITICS_HEAD_START = 300
 SelfFromData = TypeVar("SelfFromData", bound="FromData")
 
 
-class FromData(Training, OwnLoop):
+class FromData(Choosing, OwnLoop):
     """The settings are described in ``MBSAC``."""
 
     warmup_policy: FunctionLike | None
     _controllers: ControllerBank | None = None
 
     def _on_env_reset(self) -> None:
+        super()._on_env_reset()
         self._controllers = None
+
+    def _holds_real_trials(self) -> bool:
+        """A user's own loop may apply other actions than those of the actor on trial."""
+        return not self._loop_is_ready and super()._holds_real_trials()
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
@@ -107,7 +112,7 @@ class FromData(Training, OwnLoop):
         self._count_added()
         if not self._custom_logger:
             self._logger = self._new_logger(tb_log_name or f"{type(self).__name__}_offline")
-        self._loop_is_ready, self._refilling = False, False
+        self._loop_is_ready, self._refilling, self._real_trials = False, False, None
         self._starts_from_data = self._is_continued = True
         if self._runner is None or not self._runner.compiled:
             self._choose_runner(gradient_steps)

@@ -73,6 +73,10 @@ class Modelling(ExtOffPolicy):
     def _task_size(self) -> int:
         return spaces.flatdim(self.observation_space) + spaces.flatdim(self.action_space)
 
+    def _falls_end_nothing(self) -> bool:
+        """Whether this is a larger task on which no episode had terminated by the last fit, which then kept its errors."""
+        return self._z_scores is not None
+
     def _real_data(self) -> RealData:
         assert self.replay_buffer is not None
         return RealData(self.replay_buffer, self.policy.layout, self.device, self._n_current)

@@ -1,5 +1,6 @@
 """The actor and critics of MBSAC and HMBSAC."""
 
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -22,6 +23,10 @@ from sb3_ext.offpolicy.transitions import Transitions
 VALUE_TRACKING_RATE = 0.2
 
 
+def _copy_weights(source: nn.Module, target: nn.Module) -> None:
+    th._foreach_copy_(list(target.parameters()), list(source.parameters()))
+
+
 class MBSACPolicy(BasePolicy):
     """A squashed Gaussian actor and stacked critics, for Box observations and Dicts of them.
 
@@ -31,7 +36,8 @@ class MBSACPolicy(BasePolicy):
     :param layer_norm: Normalise the critics' hidden layers, which keeps Q bounded at many updates per step.
     :param auto_scale: Standardise observations by running statistics, and keep those of the rewards. The algorithm sets it.
     :param value_gradients: Hold what value gradients need: the scale of the critics, an average of the actor's weights,
-        and the last such average that was chosen, which deterministic actions come from. The algorithm sets it.
+        one such average that is on trial, and the one that was last chosen, which deterministic actions come from. The
+        algorithm sets it.
     """
 
     action_space: spaces.Box
@@ -81,7 +87,8 @@ class MBSACPolicy(BasePolicy):
         if auto_scale:
             self.obs_scaler, self.reward_scaler = Scaler(self.layout.size, unit_free=True), Scaler(1, unit_free=True)
         if value_gradients:
-            self.average_actor, self.chosen_actor = (deepcopy(self.actor).requires_grad_(False) for _ in range(2))
+            copies = (deepcopy(self.actor).requires_grad_(False) for _ in range(3))
+            self.average_actor, self.tried_actor, self.chosen_actor = copies
             self.register_buffer("value_shift", th.zeros(self.n_modes))
             self.register_buffer("value_scale", th.zeros(self.n_modes))
         self.actor.decide = self._predict
@@ -103,7 +110,7 @@ class MBSACPolicy(BasePolicy):
     def observe(self, data: Transitions, normalize: Normalizer, correct_all: bool = False) -> None:
         """Add new transitions to the scales. What a termination pays says nothing of the other rewards' size.
 
-        The chosen actor is corrected, so that it acts as before.
+        The tried and the chosen actor are corrected, so that they act as before.
 
         :param correct_all: Also correct the other networks, which must otherwise follow the scales by training.
         """
@@ -113,7 +120,7 @@ class MBSACPolicy(BasePolicy):
         if self.value_gradients:
             change = before.in_terms_of(self.obs_scaler.frozen(FEATURE_LIMIT))
             others = (self.actor, self.average_actor, self.critic, self.critic_target) if correct_all else ()
-            for network in (self.chosen_actor, *others):
+            for network in (self.tried_actor, self.chosen_actor, *others):
                 network.absorb(*change)
 
     def track_values(self, mode: int, typical: Tensor, spread: Tensor) -> None:
@@ -125,34 +132,54 @@ class MBSACPolicy(BasePolicy):
 
     def choose_average(self) -> None:
         """Let deterministic actions come from the average of the actor's weights, as it is now."""
-        th._foreach_copy_(list(self.chosen_actor.parameters()), list(self.average_actor.parameters()))
+        _copy_weights(self.average_actor, self.chosen_actor)
+
+    def put_on_trial(self, again: bool) -> None:
+        """Let ``tried_actions`` come from the average as it is now or, with ``again``, from the chosen actor."""
+        _copy_weights(self.chosen_actor if again else self.average_actor, self.tried_actor)
+
+    def choose_tried(self) -> None:
+        """Let deterministic actions come from the actor that was on trial."""
+        _copy_weights(self.tried_actor, self.chosen_actor)
 
     @th.no_grad()
     def adopt_optimistic_mode(self) -> None:
         """Make mode 0 act and value as mode 1 does, by moving the weights of the flag into the first layer's bias."""
         for network in (self.actor, self.average_actor, self.critic, self.critic_target):
-            matrix, bias, *later = network.weights
-            of_flag = matrix[:, self.layout.size] if later else matrix[..., self.layout.size]
+            matrix, bias = network.first_layer()
+            of_flag = matrix[:, self.layout.size]
             bias += of_flag[:, None]
             of_flag.zero_()
         for neutral, optimistic in (self.value_shift, self.value_scale, self.log_ent_coefs):
             neutral.copy_(optimistic)
 
-    def sample(self, flat_obs: Tensor, deterministic: bool = False) -> Tensor:
-        """(a, η) in [-1, 1] for a batch of flat observations. Only while ``optimistic`` is set does a count on η."""
+    def _features(self, flat_obs: Tensor, optimistic: bool) -> Tensor:
         if self.auto_scale:
             flat_obs = self.obs_scaler.frozen(FEATURE_LIMIT)(flat_obs)
-        if self.n_modes == 2:
-            flat_obs = nn.functional.pad(flat_obs, (0, 1), value=float(self.optimistic))
+        return nn.functional.pad(flat_obs, (0, 1), value=float(optimistic)) if self.n_modes == 2 else flat_obs
+
+    def sample(self, flat_obs: Tensor, deterministic: bool = False) -> Tensor:
+        """(a, η) in [-1, 1] for a batch of flat observations. Only while ``optimistic`` is set does a count on η."""
         actor = self.chosen_actor if deterministic and self.value_gradients else self.actor
-        mean, log_std = actor(flat_obs)[0].chunk(2, dim=-1)
+        mean, log_std = actor(self._features(flat_obs, self.optimistic))[0].chunk(2, dim=-1)
         return mean.tanh() if deterministic else squashed_gaussian(mean, log_std, th.randn_like(mean))[0]
+
+    def tried_actions(self, observation: PyTorchObs) -> Tensor:
+        """The deterministic actions in [-1, 1] of the actor on trial, in mode 0."""
+        features = self._features(self.layout.flatten(observation), optimistic=False)
+        return self.tried_actor(features)[0, :, : self.action_dim].tanh()
 
     def forward(self, obs: PyTorchObs, deterministic: bool = False) -> Tensor:
         return self._predict(obs, deterministic)
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         return self.sample(self.layout.flatten(observation), deterministic)[:, : self.action_dim]
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """A tried or chosen actor that the saved weights lack starts as their average actor."""
+        average = {name: weight for name, weight in state_dict.items() if name.startswith("average_actor.")}
+        copies = {name.replace("average", kind): average[name] for name in average for kind in ("tried", "chosen")}
+        return super().load_state_dict({**copies, **state_dict}, strict, assign)
 
     def set_training_mode(self, mode: bool) -> None:
         # No layer here depends on the mode, and SB3 sets it on every step: skip the walk over the modules.

@@ -1,7 +1,7 @@
 """The settings that follow from the size of the task and from the data so far, where the user gives none."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch as th
 from torch import Tensor
@@ -19,13 +19,6 @@ MIN_NOVELTY_COEF, SEARCH_NOVELTY_COEF = 0.01, 2.0
 PESSIMISM = 1.0
 # The updates between trials of the average actor.
 TRIAL_FREQ = 250
-
-
-class Record(NamedTuple):
-    """The best mean reward over ``PLENTY`` real steps in a row, and how much data there was when it was last about matched."""
-
-    reward: float
-    n_transitions: int
 
 
 def _clip(value: float, low: int, high: int) -> int:
@@ -51,12 +44,15 @@ def n_resampled_errors(task_size: int, terminates: bool) -> int:
     return 0 if task_size <= SMALL_TASK or terminates else min(3000, 200_000 // task_size + 100)
 
 
-def expectile(resamples_errors: bool) -> float:
-    """Where no fall ends an episode, the model lets the agent get up too easily, and the discount hides the rest of the cost.
+def expectile(task_size: int, falls_end_nothing: bool) -> float:
+    """A larger task's model underrates the risk of a fall, so the critics learn a low expectile of the returns.
 
-    The critics then learn a low expectile of the returns, so that a setback counts about six times as much as a windfall.
+    A setback then counts over twice as much as a windfall, and about six times where no fall ends an episode. There the model
+    also lets the agent get up too easily, and the discount hides the rest of the cost.
     """
-    return 0.15 if resamples_errors else 0.5
+    if task_size <= SMALL_TASK:
+        return 0.5
+    return 0.15 if falls_end_nothing else 0.3
 
 
 def early_share(n_transitions: int, stays_near_data: bool) -> float:
@@ -68,12 +64,12 @@ def early_share(n_transitions: int, stays_near_data: bool) -> float:
     return 0.0 if stays_near_data else min(PLENTY / max(n_transitions, 1), 0.8)
 
 
-def corrects_for_scales(resamples_errors: bool, n_transitions: int) -> bool:
+def corrects_for_scales(falls_end_nothing: bool, n_transitions: int) -> bool:
     """Where no fall ends an episode, a few falls can move the scales so far that the policy falls again and again.
 
     Early on the networks have little to lose, and their weights keep a size that suits the new scales.
     """
-    return resamples_errors and n_transitions >= 3 * PLENTY
+    return falls_end_nothing and n_transitions >= 3 * PLENTY
 
 
 def borrows_termination_gradient(task_size: int) -> bool:
@@ -115,14 +111,19 @@ def holds_trials(task_size: int, n_updates: int) -> bool:
     return task_size <= SMALL_TASK and n_updates >= 4 * TRIAL_FREQ
 
 
-def next_record(record: Record, reward: float, deviation: float, n_transitions: int) -> Record:
-    """The record stays as it is during a slump, in which the mean ``reward`` of the latest steps is well below it.
+def holds_real_trials(task_size: int, n_transitions: int) -> bool:
+    """Early on, the policy improves too fast for a trial of many real steps to be worth the wait."""
+    return task_size > SMALL_TASK and n_transitions >= 3 * PLENTY
+
+
+def next_record(record: float, n_at_record: int, reward: float, deviation: float, n_transitions: int) -> tuple[float, int]:
+    """The record and its date stay during a slump, in which the mean ``reward`` of the latest steps is well below it.
 
     It lapses once the data has grown by half, since the task itself may have become harder.
     """
-    if n_transitions > 1.5 * record.n_transitions:
-        return Record(reward, n_transitions)
-    return record if reward < record.reward - deviation / 4 else Record(max(reward, record.reward), n_transitions)
+    if n_transitions > 1.5 * n_at_record:
+        return reward, n_transitions
+    return (record, n_at_record) if reward < record - deviation / 4 else (max(reward, record), n_transitions)
 
 
 def optimistic_rows(batch_size: int) -> int:

@@ -46,8 +46,6 @@ class Training(Modelling, CompiledSAC):
     _starts_from_data = False
     # The members' disagreement up to which a step then costs nothing, for each output.
     _trusted: np.ndarray | float = 1.0
-    # The fields of a ``rules.Record``. A tuple would come back from a saved model as a list.
-    _record_reward, _n_at_record = 0.0, 0
 
     def _setup_lr_schedule(self) -> None:
         rate = rules.learning_rate(self._task_size(), 0) if self.learning_rate is None else self.learning_rate
@@ -108,7 +106,7 @@ class Training(Modelling, CompiledSAC):
         first = self.policy.obs_scaler.count == 0
         if first or self._steps_since_scaling >= SCALE_FREQ:
             new = real.latest(len(real) if first else self._steps_since_scaling)
-            correct_all = rules.corrects_for_scales(self._z_scores is not None, self._n_known())
+            correct_all = rules.corrects_for_scales(self._falls_end_nothing(), self._n_known())
             self.policy.observe(new, self._normalizer(), correct_all)
             self._steps_since_scaling = 0
 
@@ -145,7 +143,7 @@ class Training(Modelling, CompiledSAC):
     def _start_states(self, real: RealData) -> Tensor:
         n_given = self._n_given_starts()
         draw = prized_states if self.gradient_horizon > 0 else any_states
-        if self._z_scores is not None:
+        if self._falls_end_nothing():
             draw = partial(untrapped_states, early_share=rules.early_share(self._n_known(), self._pessimism() > 0))
         starts = visited_states(real, self.world_model, self.n_rollouts - n_given, draw)
         if self.start_state_fn is None or n_given == 0:
@@ -197,39 +195,10 @@ class Training(Modelling, CompiledSAC):
             if self.gradient_horizon > 0 and n_real < batch_size:
                 assert self._imagined is not None
                 lengths = self.gradient_horizon, max(self.gradient_horizon, self.rollout_n_steps)
-                losses = agent.follow_gradients(self._simulator(batch_size), real, n_real, self._imagined.obs, *lengths, flags)
+                simulator = self._simulator(batch_size)
+                expectile = rules.expectile(self._task_size(), self._falls_end_nothing())
+                losses = agent.follow_gradients(simulator, real, n_real, self._imagined.obs, *lengths, expectile, flags)
             else:
                 losses = agent.replay(real, n_real, self._imagined, batch_size, flags)
             self._n_updates += gradient_steps
             self._log_updates(th.stack(losses).sum(0).tolist(), gradient_steps, sum(flags), agent.structure.learn_ent_coef)
-        if self.gradient_horizon > 0 and self._average_takes_over(real, gradient_steps, n_real < batch_size):
-            self.policy.choose_average()
-
-    def _average_takes_over(self, real: RealData, n_new_updates: int, uses_model: bool) -> bool:
-        """Updates can make a good policy worse. So the deterministic actor stays while there is evidence of that."""
-        if not uses_model or self._pessimism() > 0:
-            return True
-        is_due = self._n_updates % rules.TRIAL_FREQ < n_new_updates
-        # Beside a cliff, the few starts that go over it would decide the trial.
-        if rules.holds_trials(self._task_size(), self._n_updates) and not self.world_model.units().has_cliff():
-            return is_due and not self._loses_trial(real)
-        # Once the task is known to have changed, earlier rewards are no measure.
-        if self._z_scores is not None and self._n_current is None and self._n_known() >= rules.PLENTY:
-            return is_due and not self._is_in_slump(real)
-        return True
-
-    def _loses_trial(self, real: RealData) -> bool:
-        with self._timed("rollouts"):
-            starts = visited_states(real, self.world_model, self.batch_size)
-            # Twice the discount's horizon, so that a slow drift toward a failure shows.
-            trial = 2 * rules.trial_length(self.gamma), self.gamma**0.5
-            gain = float(self._simulator(self.batch_size).compare_actors(starts, *trial).mean())
-        self.logger.record("imagined/trial_gain", gain)
-        return gain < 0
-
-    def _is_in_slump(self, real: RealData) -> bool:
-        reward, deviation = real.latest(rules.PLENTY).reward.mean(), real.sample(rules.PLENTY).reward.std()
-        record, n_known = rules.Record(self._record_reward, self._n_at_record), self._n_known()
-        self._record_reward, self._n_at_record = rules.next_record(record, float(reward), float(deviation), n_known)
-        self.logger.record("train/slump_length", n_known - self._n_at_record)
-        return n_known > self._n_at_record

@@ -68,13 +68,14 @@ class Agent:
         states: Tensor,
         horizon: int,
         length: int,
+        expectile: float,
         with_actor: list[bool],
     ) -> list[Tensor]:
         """Value gradients over the first ``horizon`` of ``length`` steps from ``states``. The critics also get real data."""
         policy, mask = self.policy, simulator.world.mask
         gamma, real_ratio = mask.new_tensor(self.gamma), mask.new_tensor(n_real / len(mask))
         scales = policy.value_shift, policy.value_scale, self._ent_unit
-        weighting = simulator.world.units.has_cliff(), rules.expectile(simulator.z_scores is not None)
+        weighting = simulator.world.units.has_cliff(), expectile
         setting = Setting(horizon, simulator.modes, mask, *scales, gamma, real_ratio, self.learning_rate, *weighting)
         unscaled_rewards = self._view._replace(reward_std=mask.new_ones(()), reward_limit=th.inf)
         losses, batch = [], None

@@ -72,11 +72,16 @@ class StackedMLP(nn.Module):
         weights = list(self.weights.parameters())
         return self.function(weights if members is None else [weight[members] for weight in weights], inputs)
 
+    def first_layer(self) -> tuple[Tensor, Tensor]:
+        """Views of its (members, in, out) matrix and of its bias, also where it is the last layer."""
+        matrix, bias, *later = self.weights
+        return (matrix if later else matrix.mT), bias
+
     @th.no_grad()
     def absorb(self, factor: Tensor, offset: Tensor) -> None:
         """From now on, answer to x as it did to factor · x + offset. These may cover only the first inputs."""
-        matrix, bias, *later = self.weights
-        of_inputs = (matrix if later else matrix.mT)[:, : len(factor)]
+        matrix, bias = self.first_layer()
+        of_inputs = matrix[:, : len(factor)]
         bias += (offset @ of_inputs)[:, None]
         of_inputs *= factor[:, None]
 

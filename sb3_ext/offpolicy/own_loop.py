@@ -64,9 +64,9 @@ class OwnLoop(ExtOffPolicy):
             self._logger = self._new_logger(type(self).__name__)
         if self.ep_info_buffer is None:
             self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
+        self.start_time, self._num_timesteps_at_start, self._loop_is_ready = time.time_ns(), self.num_timesteps, True
         if self._acted_on is None and self._episode[1] == 0:
             self._on_env_reset()
-        self.start_time, self._num_timesteps_at_start, self._loop_is_ready = time.time_ns(), self.num_timesteps, True
 
     def act(self, obs: Batch, deterministic: bool = False) -> np.ndarray:
         """The action to try next. Call ``observe`` once it has been applied. ``predict`` acts without learning."""

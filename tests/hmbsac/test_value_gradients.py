@@ -170,6 +170,13 @@ def test_deterministic_actions_come_from_a_trailing_average_of_the_actor():
     assert (model.predict(obs, deterministic=True)[0] == before).all()
 
 
+def test_weights_without_a_chosen_actor_act_by_their_average():
+    trained, fresh, obs = tiny("hmbsac").learn(30), tiny("hmbsac"), np.random.randn(5, 3)
+    saved = trained.policy.state_dict()
+    fresh.policy.load_state_dict({name: saved[name] for name in saved if not name.startswith(("tried", "chosen"))})
+    assert (fresh.predict(obs, deterministic=True)[0] == trained.predict(obs, deterministic=True)[0]).all()
+
+
 def test_two_actors_are_tried_with_equal_luck_and_without_noise_eta_or_the_bonus():
     world, _ = simulator("hmbsac", aleatoric_noise=True, beta=2, novelty_coef=7, policy_kwargs=dict(net_arch=[]))
     for actor in (world.policy.average_actor, world.policy.chosen_actor):
@@ -285,11 +292,15 @@ def test_a_cliff_in_the_data_changes_how_the_critics_learn(monkeypatch):
     assert any("critic" in name for name in differences(careful, trained()))
 
 
-@pytest.mark.parametrize(("env", "is_cautious"), [("Reacher-v5", True), ("Pendulum-v1", False)])
-def test_setbacks_count_more_only_on_a_larger_task_that_never_ends(monkeypatch, env, is_cautious):
-    by_rule = tiny("mbsac", env).learn(20)
-    monkeypatch.setattr(rules, "expectile", lambda _: 0.5)
-    assert any("critic" in name for name in differences(by_rule, tiny("mbsac", env).learn(20))) is is_cautious
+@pytest.mark.parametrize(("env", "expectile"), [("Reacher-v5", 0.15), ("Hopper-v5", 0.3), ("Pendulum-v1", 0.5)])
+def test_setbacks_count_more_on_a_larger_task_and_most_where_they_end_nothing(monkeypatch, env, expectile):
+    def trained():
+        return tiny("mbsac", env, learning_starts=60).learn(68)
+
+    by_rule = trained()
+    for fixed in (expectile, 0.4):
+        monkeypatch.setattr(rules, "expectile", lambda *_, fixed=fixed: fixed)
+        assert any("critic" in name for name in differences(by_rule, trained())) is (fixed != expectile)
 
 
 @pytest.mark.parametrize(

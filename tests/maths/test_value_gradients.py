@@ -55,7 +55,7 @@ def test_an_episode_begins_where_a_step_does_not_follow_from_the_one_before():
     [(8, 1100, (8, 1100)), (6.5, 1100, (7, 1100)), (6.4, 1100, (7, 1000)), (0, 1500, (7, 1000)), (0, 1501, (0, 1501))],
 )
 def test_a_record_stands_through_a_slump_until_the_data_has_grown_by_half(reward, n_transitions, expected):
-    assert rules.next_record(rules.Record(7, 1000), reward, 2, n_transitions) == expected
+    assert rules.next_record(7, 1000, reward, 2, n_transitions) == expected
 
 
 def test_returns_equal_their_definition():

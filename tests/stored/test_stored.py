@@ -37,7 +37,8 @@ def test_a_model_acts_as_it_did_and_trains_on(file):
     name = Path(file).name if Path(file).name in ALGORITHMS else "hmbsac"
     env = gym.make(CONTRACTS[name].env)
     model = ALGORITHMS[name].cls.load(FOLDER / file, env, "cpu", **inputs(name, env))
-    th.testing.assert_close(model.policy.state_dict(), load_from_zip_file(FOLDER / file, device="cpu")[1]["policy"])
+    saved, loaded = load_from_zip_file(FOLDER / file, device="cpu")[1]["policy"], model.policy.state_dict()
+    th.testing.assert_close({key: loaded[key] for key in loaded if key in saved or "tried_actor" not in key}, saved)
     assert_acts_as(model, file)
     before = snapshot(model)
     assert differences(before, model.learn(40, reset_num_timesteps=False))
