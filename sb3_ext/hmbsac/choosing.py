@@ -69,7 +69,7 @@ class Choosing(Training):
         return (
             self.gradient_horizon > 0
             and self.n_envs <= real_trials.CYCLE
-            and rules.holds_real_trials(self._task_size(), self._n_current or self._n_known())
+            and rules.guards_against_falls(self._task_size(), self._n_current or self._n_known())
             and not self._falls_end_nothing()
             and self._n_updates > 0
             and self._n_real(self.batch_size) < self.batch_size
@@ -104,8 +104,8 @@ class Choosing(Training):
             self._real_trials = None
             return
         trials = self._real_trials = self._real_trials or RealTrials()
-        if (episode_ended or trials.age >= real_trials.TRIAL_STEPS) and trials.end_episode(self._n_known()):
+        if (episode_ended or trials.age >= real_trials.TRIAL_STEPS) and trials.end_episode():
             self.policy.choose_tried()
         if trials.is_due(episode_ended):
-            trials.open(self._n_known())
+            trials.open()
             self.policy.put_on_trial(again=trials.record is None)

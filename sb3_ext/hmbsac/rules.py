@@ -44,15 +44,23 @@ def n_resampled_errors(task_size: int, terminates: bool) -> int:
     return 0 if task_size <= SMALL_TASK or terminates else min(3000, 200_000 // task_size + 100)
 
 
-def expectile(task_size: int, falls_end_nothing: bool) -> float:
+def guards_against_falls(task_size: int, n_transitions: int) -> bool:
+    """Whether an agent on a task that terminates turns cautious, and tries its actors in real episodes.
+
+    Caution from the start would teach it to stand still, and trials would take steps while it has little to lose.
+    """
+    return task_size > SMALL_TASK and n_transitions >= 5 * PLENTY
+
+
+def expectile(falls_end_nothing: bool, is_guarded: bool) -> float:
     """A larger task's model underrates the risk of a fall, so the critics learn a low expectile of the returns.
 
     A setback then counts over twice as much as a windfall, and about six times where no fall ends an episode. There the model
     also lets the agent get up too easily, and the discount hides the rest of the cost.
     """
-    if task_size <= SMALL_TASK:
-        return 0.5
-    return 0.15 if falls_end_nothing else 0.3
+    if falls_end_nothing:
+        return 0.15
+    return 0.3 if is_guarded else 0.5
 
 
 def early_share(n_transitions: int, stays_near_data: bool) -> float:
@@ -109,11 +117,6 @@ def averaging_rate(n_updates: int) -> float:
 def holds_trials(task_size: int, n_updates: int) -> bool:
     """Whether the average actor must prove itself in the model. Only a small task's model is true over a long trial."""
     return task_size <= SMALL_TASK and n_updates >= 4 * TRIAL_FREQ
-
-
-def holds_real_trials(task_size: int, n_transitions: int) -> bool:
-    """Early on, the policy improves too fast for a trial of many real steps to be worth the wait."""
-    return task_size > SMALL_TASK and n_transitions >= 3 * PLENTY
 
 
 def next_record(record: float, n_at_record: int, reward: float, deviation: float, n_transitions: int) -> tuple[float, int]:

@@ -196,7 +196,8 @@ class Training(Modelling, CompiledSAC):
                 assert self._imagined is not None
                 lengths = self.gradient_horizon, max(self.gradient_horizon, self.rollout_n_steps)
                 simulator = self._simulator(batch_size)
-                expectile = rules.expectile(self._task_size(), self._falls_end_nothing())
+                is_guarded = rules.guards_against_falls(self._task_size(), self._n_known())
+                expectile = rules.expectile(self._falls_end_nothing(), is_guarded)
                 losses = agent.follow_gradients(simulator, real, n_real, self._imagined.obs, *lengths, expectile, flags)
             else:
                 losses = agent.replay(real, n_real, self._imagined, batch_size, flags)

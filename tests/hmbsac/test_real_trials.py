@@ -20,17 +20,17 @@ from tests.support import SignalAt, ToyEnv, differences, logged
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
     """They begin at step 30, and last for 10 steps."""
-    monkeypatch.setattr(rules, "PLENTY", 10)
+    monkeypatch.setattr(rules, "PLENTY", 6)
     monkeypatch.setattr(real_trials, "TRIAL_STEPS", 10)
 
 
-def play(trials, *episodes, n_transitions=100):
+def play(trials, *episodes):
     """Whether the trial is won after each episode, which is a list of rewards."""
     verdicts = []
     for rewards in episodes:
         for reward in rewards:
             trials.count_step(reward, 1)
-        verdicts.append(trials.end_episode(n_transitions))
+        verdicts.append(trials.end_episode())
     return verdicts
 
 
@@ -47,23 +47,25 @@ def play(trials, *episodes, n_transitions=100):
     ],
 )
 def test_a_trial_is_lost_at_once_and_won_only_at_its_full_length(episodes, verdicts, record, is_open):
-    trials = RealTrials(6, 90)
-    trials.open(100)
+    trials = RealTrials(6, n_losses=1)
+    trials.open()
     assert play(trials, *episodes) == verdicts
-    assert (trials.record, trials.n_at_record, trials.is_open) == (record, 100 if any(verdicts) else 90, is_open)
+    assert (trials.record, trials.is_open) == (record, is_open)
+    assert trials.n_losses == (1 if is_open else 0 if any(verdicts) else 2)
 
 
-@pytest.mark.parametrize(("n_transitions", "record"), [(150, 6), (151, -10)])
-def test_a_record_lapses_once_the_data_has_grown_by_half(n_transitions, record):
-    trials = RealTrials(6, 100)
-    trials.open(n_transitions)
-    play(trials, [-1] * 10)
-    assert trials.record == record
+def test_a_record_lapses_after_three_losses_in_a_row():
+    trials, records = RealTrials(6), []
+    for _ in range(4):
+        trials.open()
+        play(trials, [-1] * 10)
+        records.append(trials.record)
+    assert records == [6, 6, 6, -10]
 
 
 def test_the_next_trial_waits_twice_as_long_as_the_last_and_then_for_an_episode_but_not_for_ever():
-    trials, due = RealTrials(6, 100), []
-    trials.open(100)
+    trials, due = RealTrials(6), []
+    trials.open()
     assert not trials.is_due(True)
     play(trials, [0] * 4)
     for _ in range(40):
@@ -120,7 +122,7 @@ def test_the_holder_of_a_lapsed_record_is_tried_again_so_that_a_harder_task_does
     env = Falls()
     model = agent(env).learn(40)
     before, env.pay = acts(model), 0.5
-    model.learn(45, reset_num_timesteps=False)
+    model.learn(75, reset_num_timesteps=False)
     assert model._real_trials.record == 2.5
     assert acts(model) == pytest.approx(before, abs=1e-4)
     model.learn(30, reset_num_timesteps=False)
@@ -139,8 +141,7 @@ def test_trials_go_on_when_no_episode_ends_any_more():
     assert model._real_trials.record == 10
     before = acts(model)
     model.learn(60, reset_num_timesteps=False)
-    assert model._real_trials.n_at_record == 130
-    assert acts(model) == pytest.approx(before, abs=1e-4), "the record had lapsed, so its holder was tried again"
+    assert acts(model) != pytest.approx(before, abs=1e-4)
 
 
 def test_trials_go_on_through_many_short_runs_that_each_begin_with_a_load():
@@ -154,7 +155,7 @@ def test_trials_go_on_through_many_short_runs_that_each_begin_with_a_load():
 
 def test_a_resume_inside_a_trial_is_exact():
     unbroken, stopped = agent("Hopper-v5").learn(110), agent("Hopper-v5")
-    in_trial = unbroken._real_trials.n_at_record - 3
+    in_trial = 3 + next(step for step in unbroken.replay_buffer.dones[:, 0].nonzero()[0] if step >= 30)
     with pytest.raises(SystemExit):
         stopped.learn(110, [SignalAt(in_trial), ResumableCallback(0, "run")])
     assert stopped._real_trials.is_open

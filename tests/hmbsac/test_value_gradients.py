@@ -292,8 +292,13 @@ def test_a_cliff_in_the_data_changes_how_the_critics_learn(monkeypatch):
     assert any("critic" in name for name in differences(careful, trained()))
 
 
-@pytest.mark.parametrize(("env", "expectile"), [("Reacher-v5", 0.15), ("Hopper-v5", 0.3), ("Pendulum-v1", 0.5)])
-def test_setbacks_count_more_on_a_larger_task_and_most_where_they_end_nothing(monkeypatch, env, expectile):
+@pytest.mark.parametrize(
+    ("env", "plenty", "expectile"),
+    [("Reacher-v5", 20, 0.15), ("Hopper-v5", 20, 0.5), ("Hopper-v5", 10, 0.3), ("Pendulum-v1", 10, 0.5)],
+)
+def test_setbacks_count_more_on_a_larger_task_and_only_later_if_it_terminates(monkeypatch, env, plenty, expectile):
+    monkeypatch.setattr(rules, "PLENTY", plenty)
+
     def trained():
         return tiny("mbsac", env, learning_starts=60).learn(68)
 
