@@ -35,7 +35,7 @@ def usual_performance(world: WorldModel, holdout: Transitions) -> Usual:
 
 
 def surprise(errors: Tensor, deviations: Tensor, usual: Usual) -> Tensor:
-    """(outputs,) the median error of new steps, as a share of the usual limit. Above 1, the task has changed.
+    """(outputs,) the median error of new steps, as a share of the usual limit. Above 1, they speak for a change.
 
     Steps on which the members disagree are left out: the model is known to be wrong there, whatever the task does.
 
@@ -45,6 +45,11 @@ def surprise(errors: Tensor, deviations: Tensor, usual: Usual) -> Tensor:
     if familiar.sum() < max(MIN_NEW_STEPS, len(errors) / 2):
         return th.zeros_like(usual.error)
     return errors[familiar].abs().median(0).values / usual.error
+
+
+def next_evidence(evidence: float, surprise: float, n_steps: int) -> float:
+    """A cumulative sum (Page's CUSUM) of each step's surprise beyond 1, which never falls below 0."""
+    return max(evidence + n_steps * (surprise - 1), 0.0)
 
 
 def error_trend(inputs: Tensor, errors: Tensor, elsewhere: Tensor) -> Tensor:

@@ -64,6 +64,8 @@ class Modelling(ExtOffPolicy):
     _n_current: int | None = None
     # Whether the model was loaded or learned from logs. Only then does a change of the task outdate the data before it.
     _is_continued = False
+    # What speaks for a change of the task so far.
+    _drift_evidence = 0.0
     # From the last fit, as arrays: a ``drift.Usual`` and ``Disturbances``.
     _usual: list[np.ndarray] | None = None
     _disturbances: list[np.ndarray] | None = None
@@ -143,12 +145,13 @@ class Modelling(ExtOffPolicy):
             return
         usual = drift.Usual(*(part[learned] for part in self._tensors(self._usual)))
         surprise = drift.surprise(errors, world.epistemic_deviations(new)[:, learned], usual)
-        if surprise.max() > 1:
+        self._drift_evidence = drift.next_evidence(self._drift_evidence, float(surprise.max()), len(errors))
+        if self._drift_evidence > rules.evidence_for_drift(self._task_size()):
             index = int(surprise.argmax())
             subject = "the reward" if index == self.policy.layout.size else f"observation {index}"
             warnings.warn(drift_complaint(subject, len(errors), self._is_continued), stacklevel=2)
             # Until the model has been fitted on enough of the new task, the same change would be reported again.
-            self._usual = None
+            self._usual, self._drift_evidence = None, 0.0
             if self._is_continued:
                 self._n_current = max(self._steps_since_fit // self.n_envs, 2) * self.n_envs
 

@@ -195,6 +195,11 @@ def ensemble_kwargs(task_size: int, given: dict[str, Any]) -> dict[str, Any]:
     } | given
 
 
+def evidence_for_drift(task_size: int) -> float:
+    """What it takes to call a task changed. A larger task's model is often wrong for a while, as through one fall."""
+    return 0.0 if task_size <= SMALL_TASK else 250.0
+
+
 def n_rehearsed(missing: float) -> int:
     """The remembered steps in a fit that lacks the share ``missing`` of its data.
 

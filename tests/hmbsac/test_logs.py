@@ -77,6 +77,28 @@ def test_surprise_counts_only_the_steps_that_the_model_was_sure_of():
     assert drift.surprise(errors, 5 * th.ones(40, 2), usual).tolist() == [0, 0]
 
 
+@pytest.mark.parametrize(
+    ("env", "surprises", "first_warning"),
+    [
+        ("Pendulum-v1", [1.0, 1.1], 1),
+        ("Hopper-v5", [5, 0, 0, 0, 5, 5, 0.5], None),
+        ("Hopper-v5", [5, 5, 0.5, 5], 3),
+        ("Hopper-v5", [12], 0),
+    ],
+)
+def test_on_a_larger_task_only_a_great_or_lasting_surprise_is_drift(monkeypatch, env, surprises, first_warning):
+    model, warned = tiny("mbsac", env).learn(30), []
+    model._is_continued, model._steps_since_fit = True, 25
+    model._usual = [np.ones(model.policy.layout.size + 1, np.float32)] * 2
+    for surprise in surprises:
+        monkeypatch.setattr(drift, "surprise", lambda *_, surprise=surprise: th.tensor([surprise]))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model._watch_for_drift()
+        warned.append(any("drift" in str(warning.message) for warning in caught))
+    assert warned == [index == first_warning for index in range(len(surprises))]
+
+
 def test_the_trend_of_errors_is_followed_where_the_steps_show_it_and_a_jump_is_not():
     inputs = th.stack([th.randn(2000), th.ones(2000)], 1)
     errors = th.stack([0.2 + 0.5 * inputs[:, 0], 100.0 * (th.arange(2000) % 50 == 0)], 1)
