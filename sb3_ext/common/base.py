@@ -20,7 +20,7 @@ from sb3_ext.common.schedules import make_schedule
 
 __all__ = ["MODEL_FORMAT", "ExtAlgorithm", "check_overrides", "read_saved_attributes", "same_setting"]
 
-MODEL_FORMAT = 2
+MODEL_FORMAT = 3
 
 
 def check_overrides(cls: type, overrides: dict[str, Any], saved: dict[str, Any], fixed: Iterable[str]) -> None:
