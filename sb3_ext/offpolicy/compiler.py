@@ -49,29 +49,22 @@ class UpdateRunner:
         self.on_cpu = device.type == "cpu"
 
     def __call__(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        if self.compiled:
-            try:
-                # The compiler's state is global, and ``-optimize`` may train in several threads.
-                with _COMPILER:
-                    return self._compile(function)(*arguments)
-            except th._dynamo.exc.TorchDynamoException as error:
-                self._give_up(error)
-        return function(*arguments)
-
-    def _compile(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        if not self.compiled:
+            return function(*arguments)
         try:
-            return _compiled_update(function, self.on_cpu)
-        except RuntimeError as error:
-            # PyTorch refuses outright on a Python that its compiler does not support yet.
-            self._give_up(error)
-            return function
-
-    def _give_up(self, error: Exception) -> None:
-        cause = str(error).splitlines()[0]
-        if self.required:
-            raise RuntimeError(f"torch_compile=True, but compiling failed: {cause}. Use 'auto' or False.") from error
-        warnings.warn(f"The update cannot be compiled here, so it runs eagerly: {cause}", stacklevel=3)
+            # The compiler's state is global, and ``-optimize`` may train in several threads.
+            with _COMPILER:
+                return _compiled_update(function, self.on_cpu)(*arguments)
+        # The compiler's failures share no narrower class: they range from its own to those of a full disk.
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            if self.required:
+                raise RuntimeError(f"torch_compile=True, but compiling failed: {cause}. Use 'auto' or False.") from error
+        # First, so that an error of the function itself is raised as it is, and not blamed on the compiler.
+        result = function(*arguments)
         self.compiled = False
+        warnings.warn(f"The update cannot be compiled here, so it runs eagerly: {cause}", stacklevel=2)
+        return result
 
     def run(self, calls: list[tuple[Any, ...]]) -> list[Tensor]:
         """One ``sac_update`` for each tuple of arguments, in order."""
