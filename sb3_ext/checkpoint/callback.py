@@ -238,7 +238,7 @@ class ResumableCallback(BaseCallback):
             "working_folder": self._working_folder,
         }
         arrays = {} if buffer is None else take_out_arrays(state["buffer"])
-        path = self._store.write(model, manifest | (notes or {}), state, self.keep, arrays, attachments)
+        path = self._store.write(model, manifest | (notes or {}), state, self.keep, arrays, attachments or {})
         if self.verbose >= 1:
             print(f"Saved {path}")
         return path

@@ -62,7 +62,7 @@ def restore_callbacks(root: BaseCallback, states: dict[str, dict[str, Any]]) -> 
         if "own" in state:
             callback.set_checkpoint_state(state["own"])
         if "env" in state:
-            restore_env(callback.eval_env, state["env"], with_records=False)
+            restore_env(callback.eval_env, state["env"])
             evaluations.append((callback, state["env"]))
     # Files are written only once nothing is left that could fail.
     for callback, env_state in evaluations:

@@ -44,7 +44,7 @@ def _capture_copy(env: gym.Env, in_worker: bool) -> dict[str, Any]:
 
 def _restore_copy(env: gym.Env, state: dict[str, Any]) -> None:
     for layer, saved in reversed(list(zip(_layers(env), state["layers"], strict=True))):
-        restore_layer(layer, saved, with_records=False)
+        restore_layer(layer, saved)
     if state["generators"] is not None:
         restore_generators(state["generators"])
 
@@ -102,11 +102,8 @@ def capture_env(env: VecEnv, after_failure: bool = False) -> dict[str, Any]:
     return state | {"missing": sorted({layer["name"] for layer in layers if not layer["exact"]})}
 
 
-def restore_env(env: VecEnv, state: dict[str, Any], with_records: bool = True) -> None:
-    """Put a newly built environment into a captured state.
-
-    :param with_records: Also call ``restore_records``. Without that, no file is touched.
-    """
+def restore_env(env: VecEnv, state: dict[str, Any]) -> None:
+    """Put a newly built environment into a captured state. No file is touched: ``restore_records`` does that."""
     *wrappers, base = _layers(env)
     has_copies = isinstance(base, DummyVecEnv | SubprocVecEnv)
     outer = wrappers if has_copies else [*wrappers, base]
@@ -119,14 +116,12 @@ def restore_env(env: VecEnv, state: dict[str, Any], with_records: bool = True) -
         )
     env.reset()
     for layer, layer_state in zip(outer, state["wrappers"], strict=True):
-        restore_layer(layer, layer_state, with_records=False)
+        restore_layer(layer, layer_state)
     for index, copy in enumerate(state["copies"]):
         base.env_method("_sb3_ext_apply", _restore_copy, copy, indices=index)
     if has_copies:
         base._seeds, base._options = state["pending_reset"]
         _remember(base, state["copies"])
-    if with_records:
-        restore_records(env, state)
 
 
 def restore_records(env: VecEnv, state: dict[str, Any]) -> None:

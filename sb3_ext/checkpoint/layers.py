@@ -69,14 +69,12 @@ def capture_layer(layer: Any) -> dict[str, Any]:
     return state | {"exact": len(state["attributes"]) == len(attributes)}
 
 
-def restore_layer(layer: Any, state: dict[str, Any], with_records: bool = True) -> None:
+def restore_layer(layer: Any, state: dict[str, Any]) -> None:
     set_attributes(layer, state["attributes"])
     if "own" in state:
         layer.set_checkpoint_state(state["own"])
     if "physics" in state:
         _restore_physics(layer.model, layer.data, state["physics"])
-    if with_records:
-        restore_monitor(layer, state)
 
 
 def restore_monitor(layer: Any, state: dict[str, Any]) -> None:

@@ -102,8 +102,7 @@ def capture_logger(logger: Logger, run_folder: Path) -> dict[str, Any]:
     }
 
 
-def restore_logger(state: dict[str, Any], run_folder: Path, num_timesteps: int | None = None) -> Logger:
-    """:param num_timesteps: If given, ``drop_later_events`` is called with it."""
+def restore_logger(state: dict[str, Any], run_folder: Path) -> Logger:
     logger = configure(format_strings=["stdout"] if state["stdout"] else [])
     if state["tensorboard"] is not None:
         logger.dir = str(run_folder / state["tensorboard"])
@@ -113,8 +112,6 @@ def restore_logger(state: dict[str, Any], run_folder: Path, num_timesteps: int |
         logger.output_formats.append(TensorBoardOutputFormat(logger.dir))
     for key, value, excluded in state["unwritten"]:
         logger.record(key, value, excluded)
-    if num_timesteps is not None:
-        drop_later_events(logger, num_timesteps)
     return logger
 
 

@@ -88,7 +88,7 @@ def restore_model(
     if not state.get("safeguarded", True):
         # The stock class ran its schedules over the whole count, whatever an earlier run had left in these.
         model._schedule_start, model._schedule_horizon, model._restarts_schedules = 0, model._total_timesteps, False
-    restore_env(model.env, state["env"], with_records=False)
+    restore_env(model.env, state["env"])
     for name, tensors in loose_tensors(model).items():
         for tensor, saved in zip(tensors, state["tensors"][name], strict=True):
             tensor.data = saved.to(tensor.device)

@@ -34,15 +34,13 @@ class CheckpointError(RuntimeError):
 class Checkpoint:
     """A checkpoint that was found whole: its manifest, and the model as SB3 saves it. The rest is read on demand.
 
-    :param pickled_state: The other state, if it is in memory already.
     :param damaged: Newer checkpoints that were passed over.
     """
 
     path: Path
     manifest: dict[str, Any]
     model: bytes
-    pickled_state: bytes | None = None
-    damaged: tuple[Path, ...] = ()
+    damaged: tuple[Path, ...]
 
     @property
     def n_workers(self) -> int:
@@ -53,8 +51,6 @@ class Checkpoint:
             yield from read_chunks(member)
 
     def state(self) -> dict[str, Any]:
-        if self.pickled_state is not None:
-            return pickle.loads(self.pickled_state)
         with zipfile.ZipFile(self.path) as archive, archive.open("state.pkl") as member:
             return pickle.load(member)
 
@@ -118,11 +114,11 @@ class CheckpointStore:
         manifest: dict[str, Any],
         state: dict[str, Any],
         keep: int,
-        arrays: Mapping[str, np.ndarray] | None = None,
-        attachments: Mapping[str, Iterable[bytes]] | None = None,
+        arrays: Mapping[str, np.ndarray],
+        attachments: Mapping[str, Iterable[bytes]],
     ) -> Path:
         """Add a checkpoint, and only then drop all but the last ``keep``."""
-        path, arrays, attachments = self.folder / f"step_{model.num_timesteps}.ckpt", arrays or {}, attachments or {}
+        path = self.folder / f"step_{model.num_timesteps}.ckpt"
         manifest = (
             {"format": CHECKPOINT_FORMAT}
             | plain_numbers(manifest)
@@ -176,4 +172,4 @@ def _read(path: Path, damaged: tuple[Path, ...]) -> Checkpoint:
             with archive.open(name) as member:
                 for _ in read_chunks(member):
                     pass
-        return Checkpoint(path, manifest, archive.read("model.zip"), damaged=damaged)
+        return Checkpoint(path, manifest, archive.read("model.zip"), damaged)

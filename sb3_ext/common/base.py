@@ -10,28 +10,16 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
 from sb3_ext.common.copying import forget_distributions
 from sb3_ext.common.final_observations import copy_final_observations
-from sb3_ext.common.overrides import Adjustable, refuse_changes
+from sb3_ext.common.overrides import Adjustable
 from sb3_ext.common.safeguards import Safeguards
-from sb3_ext.common.saved_models import ModelPath, read_saved_attributes, same_setting
+from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import make_schedule
 
-__all__ = ["MODEL_FORMAT", "ExtAlgorithm", "check_overrides", "read_saved_attributes", "same_setting"]
+__all__ = ["ExtAlgorithm"]
 
 MODEL_FORMAT = 3
-
-
-def check_overrides(cls: type, overrides: dict[str, Any], saved: dict[str, Any], fixed: Iterable[str]) -> None:
-    """Refuse, by name, an override that is misspelt or that would change one of the ``fixed`` settings.
-
-    :param overrides: The new values.
-    :param saved: The saved model's attributes.
-    :param fixed: The names of the settings that cannot change.
-    """
-    refuse_unknown(overrides, constructor_parameters(cls).keys() - {"policy", "_init_setup_model"}, cls.__name__)
-    refuse_changes(overrides, saved, fixed)
 
 
 class ExtAlgorithm(Adjustable, Safeguards):

@@ -18,19 +18,21 @@ from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, Step
 from sb3_ext.unreal.losses import N_FRAMES
 from sb3_ext.unreal.replay import Steps
 
+PIXEL_CHANNELS = 32
+
 
 class PixelHead(nn.Module):
     """(batch, actions, rows, columns) Q-values, by a dueling deconvolution."""
 
-    def __init__(self, n_inputs: int, n_actions: int, rows: int, columns: int, n_channels: int = 32) -> None:
+    def __init__(self, n_inputs: int, n_actions: int, rows: int, columns: int) -> None:
         super().__init__()
         self.rows, self.columns = rows, columns
-        coarse = (n_channels, (rows + 1) // 2, (columns + 1) // 2)
+        coarse = (PIXEL_CHANNELS, (rows + 1) // 2, (columns + 1) // 2)
         self.layers = nn.Sequential(
             nn.Linear(n_inputs, coarse[0] * coarse[1] * coarse[2]),
             nn.ReLU(),
             nn.Unflatten(1, coarse),
-            nn.ConvTranspose2d(n_channels, 1 + n_actions, kernel_size=4, stride=2, padding=1),
+            nn.ConvTranspose2d(PIXEL_CHANNELS, 1 + n_actions, kernel_size=4, stride=2, padding=1),
         )
 
     def forward(self, memory: Tensor) -> Tensor:

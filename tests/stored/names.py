@@ -1,15 +1,18 @@
-"""Lists a release's public names and their arguments: ``python tests/stored/names.py > names.json``, with it on the path."""
+"""Lists the names that a release's manual shows, with their arguments.
 
-import importlib
+At a release, run ``python -m tests.stored.names > tests/stored/names.json``.
+"""
+
 import inspect
 import json
-import pkgutil
 
-import sb3_ext
 from sb3_ext.common.arguments import constructor_parameters
+from scripts.site_pages import public_names
 
 
 def arguments_of(thing):
+    if inspect.isclass(thing) and issubclass(thing, Exception):
+        return {"positional": [], "named": [], "required": []}
     own = list(inspect.signature(thing).parameters.values())
     named = constructor_parameters(thing).values() if inspect.isclass(thing) and "__init__" in vars(thing) else own
     return {
@@ -19,16 +22,7 @@ def arguments_of(thing):
     }
 
 
-def public_names():
-    for info in pkgutil.walk_packages(sb3_ext.__path__, "sb3_ext."):
-        if "._" in info.name:
-            continue
-        for name, thing in vars(importlib.import_module(info.name)).items():
-            is_own = getattr(thing, "__module__", None) == info.name and (inspect.isclass(thing) or inspect.isfunction(thing))
-            if is_own and not name.startswith("_"):
-                is_error = inspect.isclass(thing) and issubclass(thing, Exception)
-                yield f"{info.name}:{name}", None if is_error else arguments_of(thing)
-
-
 if __name__ == "__main__":
-    print("{\n" + ",\n".join(f"{json.dumps(path)}: {json.dumps(arguments)}" for path, arguments in public_names()) + "\n}")
+    things = {path: thing for names in public_names().values() for path, thing in names.items()}
+    rows = [f"{json.dumps(path)}: {json.dumps(arguments_of(thing))}" for path, thing in sorted(things.items())]
+    print("{\n" + ",\n".join(rows) + "\n}")

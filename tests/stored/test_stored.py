@@ -77,14 +77,12 @@ def test_a_module_that_moved_still_imports(old):
         assert names <= vars(module).keys()
 
 
-def test_every_released_name_imports_and_takes_its_released_arguments():
-    for path, released in json.loads((FOLDER / "names.json").read_bytes()).items():
-        found = pkgutil.resolve_name(path)
-        if released is not None:
-            now = arguments_of(found)
-            assert now["positional"][: len(released["positional"])] == released["positional"], path
-            assert set(released["named"]) <= set(now["named"]), path
-            assert set(now["required"]) <= set(released["required"]), path
+def test_every_name_in_the_released_manual_takes_its_released_arguments():
+    for path, released in json.loads(FOLDER.with_name("names.json").read_bytes()).items():
+        now = arguments_of(pkgutil.resolve_name(path))
+        assert now["positional"][: len(released["positional"])] == released["positional"], path
+        assert set(released["named"]) <= set(now["named"]), path
+        assert set(now["required"]) <= set(released["required"]), path
 
 
 @pytest.mark.parametrize("folder", [FOLDER, FOLDER_2], ids=["v1", "v2"])
