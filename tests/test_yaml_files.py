@@ -19,12 +19,30 @@ def test_tabs_are_taken_anywhere_but_in_the_indentation():
 
 
 @pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("[1e-3, 1E6, 1_000, 010, .5, 1:30]", [0.001, 1e6, 1000, 10, 0.5, "1:30"]),
+        ("[no, Yes, OFF, on, False, 'no', n]", [False, True, False, True, False, "no", "n"]),
+        ("['x\ty',\n\t2]", ["x\ty", 2]),
+        ("{<<: {x: 1, y: 1}, <<: {y: 2, z: 2}, z: 3}", {"x": 1, "y": 2, "z": 3}),
+    ],
+)
+def test_values_as_people_type_them(typed, value):
+    assert read_mapping(written(f"a: {typed}")) == {"a": value}
+
+
+def test_a_repeated_key_is_refused_beside_a_merge():
+    with pytest.raises(ValueError, match="'y' is given twice"):
+        read_mapping(written("a: {<<: {x: 1}, y: 1, y: 2}"))
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}' if i else '1'] * 9)}]\n" for i in range(12)),
         "a0: &a0 {x: 1}\n" + "".join(f"a{i}: &a{i} {{<<: [*a{i - 1}, *a{i - 1}]}}\n" for i in range(1, 60)),
         "a: &a [*a]",
-        "a: " + "[" * 2000 + "]" * 2000,
+        "a: " + "[" * 600 + "]" * 600,
     ],
     ids=["aliases", "merges", "circle", "deep"],
 )

@@ -1,103 +1,89 @@
 """Reads YAML as people type it."""
 
-import math
-import os
+import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.resolver import VersionedResolver
 
 MAX_BYTES, MAX_VALUES = 1_000_000, 1_000_000
+# The parser takes no tab for a space. Those in quotes are text, and those in the indentation are an error.
+_TABS = re.compile(r"""('[^'\n]*'|"[^"\n]*"|^ *\t[ \t]*(?=[^\s#]))|\t""", re.MULTILINE)
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads ``1e-3`` as a number, as YAML 1.2 does, and takes tabs wherever that does: anywhere but in the indentation."""
+class _Resolver(VersionedResolver):
+    """YAML 1.2, but yes, no, on and off are true and false, as the Zoo reads them. The text "no" would count as true."""
 
-    def scan_to_next_token(self) -> None:
-        super().scan_to_next_token()
-        while self.peek() == "\t":
-            width = next(index for index in count() if self.peek(index) not in " \t")
-            if self.allow_simple_key and not self.flow_level and self.peek(width) not in "#\r\n\0":
-                raise yaml.MarkedYAMLError(problem="indent with spaces, not tabs", problem_mark=self.get_mark())
-            self.forward(width)
-            super().scan_to_next_token()
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        return super().resolve(kind, "true" if str(value).lower() in ("yes", "no", "on", "off") else value, implicit)
 
 
-def _children(node: yaml.Node) -> list[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return [part for pair in node.value for part in pair]
-    return node.value if isinstance(node, yaml.SequenceNode) else []
+def _mappings(root: Node) -> set[MappingNode]:
+    """Those that ``root`` holds, or leads to by an alias."""
+    nodes = [root]
+    for node in nodes:
+        if not isinstance(node, ScalarNode):
+            nodes += node.value if isinstance(node, SequenceNode) else (value for _, value in node.value)
+        if len(nodes) > MAX_VALUES:
+            raise YAMLError(f"its aliases expand to over {MAX_VALUES:,} values")
+    return {node for node in nodes if isinstance(node, MappingNode)}
 
 
-def _measure(node: yaml.Node, sizes: dict[yaml.Node, float]) -> float:
-    """The values below a node once its aliases are written out. ``sizes`` gains each node that it leads to."""
-    if node not in sizes:
-        # An alias inside its own anchor never ends.
-        sizes[node] = math.inf
-        sizes[node] = 1 + sum(_measure(child, sizes) for child in _children(node))
-        if sizes[node] > MAX_VALUES:
-            raise yaml.MarkedYAMLError(
-                problem=f"its aliases expand to over {MAX_VALUES:,} values", problem_mark=node.start_mark
-            )
-    return sizes[node]
+def _check_keys(mapping: MappingNode) -> None:
+    """The library overlooks a repeated key beside a ``<<``, and refuses a second ``<<``, which the Zoo takes."""
+    pairs: dict[str, tuple[Node, Node]] = {}
+    for key, value in mapping.value:
+        if not isinstance(key, ScalarNode):
+            raise MarkedYAMLError(problem="a key must be a name", problem_mark=key.start_mark)
+        if key.value in pairs:
+            if key.value != "<<":
+                raise MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            value = MappingNode(mapping.tag, [(key, SequenceNode("tag:yaml.org,2002:seq", [value, pairs["<<"][1]]))])
+        pairs[key.value] = key, value
+    mapping.value = list(pairs.values())
 
 
-def _refuse_repeats(keys: Iterable[yaml.Node]) -> None:
-    seen = set()
-    for key in keys:
-        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-
-
-def _check(root: yaml.MappingNode, used: Collection[str] | None, names_under: str | None) -> None:
-    _measure(root, {})
-    entries = [(key, value) for key, value in root.value if used is None or key.value in used]
-    _refuse_repeats(key for key, _ in entries)
-    reached: dict[yaml.Node, float] = {}
-    for key, value in entries:
-        _measure(value, reached)
-        if key.value == names_under and isinstance(value, yaml.MappingNode):
+def _construct(yaml: YAML, root: MappingNode, used: Collection[str] | None, names_under: str | None) -> dict[Any, Any]:
+    unused = {str(key.value) for key, _ in root.value if used is not None and key.value not in (*used, "<<")}
+    root.value = [(key, value) for key, value in root.value if str(key.value) not in unused]
+    for mapping in _mappings(root):
+        _check_keys(mapping)
+    for key, value in root.value:
+        if key.value == names_under and isinstance(value, MappingNode):
             for name, _ in value.value:
                 name.tag = name.tag if name.value == "<<" else "tag:yaml.org,2002:str"
-    for node in reached:
-        if isinstance(node, yaml.MappingNode):
-            _refuse_repeats(key for key, _ in node.value)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
-)
+    return dict.fromkeys(unused) | yaml.constructor.construct_document(root)
 
 
 def read_mapping(path: str | Path, used: Collection[str] | None = None, names_under: str | None = None) -> dict[Any, Any]:
-    """The mapping in a YAML file. PyYAML works out the encoding from the bytes: UTF-8, or UTF-16 with a mark.
+    """The mapping in a YAML file, which is in UTF-8 or UTF-16.
 
-    :param used: The entries in which a key given twice is an error. By default, all.
+    :param used: The entries to read. The others are None, whatever is wrong with them. By default, all.
     :param names_under: An entry whose own keys are names, so that ``on`` and ``1.10`` stay as they were typed.
     """
-    if os.path.getsize(path) > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes for a YAML file.")
     with open(path, "rb") as file:
-        try:
-            loader = _Loader(file)
-            if isinstance(root := loader.get_single_node(), yaml.MappingNode):
-                _check(root, used, names_under)
-            content = root and (loader.construct_document(root) if isinstance(root, yaml.MappingNode) else root.value)
-        except RecursionError:
-            raise ValueError(f"{path} is nested too deeply.") from None
-        except yaml.reader.ReaderError as error:
-            raise ValueError(f"{path} is not UTF-8 text at byte {error.position}: save it as UTF-8.") from None
-        except yaml.YAMLError as error:
-            raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold 'name: value' entries, but {'is empty' if content is None else 'holds none'}.")
-    return content
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes for a YAML file.")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver = _Resolver
+    try:
+        root = yaml.compose(_TABS.sub(lambda match: match[1] or " ", data.decode(json.detect_encoding(data))))
+        if isinstance(root, MappingNode):
+            return _construct(yaml, root, used, names_under)
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply.") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text at byte {error.start}: save it as UTF-8.") from None
+    except (YAMLError, ValueError) as error:
+        advice = "indent with spaces, not tabs: " * ("character '\\t'" in str(error))
+        raise ValueError(f"{path} is not valid YAML: {advice}{error}") from None
+    raise ValueError(f"{path} must hold 'name: value' entries, but {'is empty' if root is None else 'holds none'}.")
 
 
 def number(value: Any, name: str, kind: str = "a number") -> float:

@@ -30,16 +30,17 @@ def locate(config: str) -> str:
 
 def read_entry(path: str, env_id: str, is_atari: bool) -> dict[str, Any]:
     """The entry that the Zoo would take: the environment's, else "atari" or "default"."""
-    entries = read_mapping(path, used=(env_id,))
+    entries = read_mapping(path, used=())
     name = env_id if env_id in entries else "atari" if is_atari else "default"
     # Falling back to the default would hide that the entry meant for this run is not being read.
     for key in entries.keys() - {name}:
         if name != env_id and str(key).strip().lower() == env_id.lower():
             raise ValueError(f"{path} has an entry {key!r}, but the environment is spelt {env_id!r}.")
-    if not isinstance(entries.get(name), dict):
+    entry = read_mapping(path, used=(name,)).get(name)
+    if not isinstance(entry, dict):
         raise ValueError(f"{path} has no hyperparameters under {env_id!r} or {name!r}.")
     print(f"Loading hyperparameters from: {path} ({name})")
-    return dict(read_mapping(path, used=(name,))[name])
+    return entry
 
 
 def checked(hyperparams: dict[str, Any], cls: type) -> dict[str, Any]:
