@@ -172,6 +172,14 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
         if had_no_env and self.replay_buffer.size() == 0:
             self._renew_replay_buffer()
 
+    def save_replay_buffer(self, path: ModelPath) -> None:
+        """As in SB3, but an existing file is replaced only once the new one is whole."""
+        if not isinstance(path, str | Path):
+            return super().save_replay_buffer(path)
+        path = Path(path)
+        with atomic_write(path if path.suffix else path.with_suffix(".pkl")) as file:
+            return super().save_replay_buffer(file)
+
     def _renew_replay_buffer(self) -> None:
         assert self.replay_buffer_class is not None
         for_her: dict[str, Any] = {"env": self.env} if issubclass(self.replay_buffer_class, HerReplayBuffer) else {}

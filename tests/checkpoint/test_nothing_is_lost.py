@@ -225,3 +225,14 @@ def test_a_loaded_buffer_of_another_size_is_resumed():
     model.load_replay_buffer("buffer.pkl")
     model.learn(2, ResumableCallback(0, "run"))
     np.testing.assert_array_equal(resume("run", "Pendulum-v1").replay_buffer.actions, model.replay_buffer.actions)
+
+
+def test_a_save_of_the_buffer_that_fails_leaves_the_earlier_file():
+    model = tiny("rainbow").learn(5)
+    model.save_replay_buffer("steps")
+    model.learn(5).replay_buffer.unsaveable = (step for step in range(1))
+    with pytest.raises(TypeError, match="pickle"):
+        model.save_replay_buffer("steps")
+    n_steps = model.replay_buffer.size()
+    model.load_replay_buffer("steps")
+    assert (2 * model.replay_buffer.size(), os.listdir()) == (n_steps, ["steps.pkl"])
