@@ -45,6 +45,20 @@ def test_without_final_observations_a_cut_episode_loses_its_last_step():
     assert (rows[2][4:], rows[-1]) == ([1, 0], [5, 6, 5, 5, 1, 1])
 
 
+@pytest.mark.parametrize("logged", [None, np.ones(7)])
+def test_reward_fn_sees_real_steps_in_the_environments_units(logged):
+    def reward_fn(obs, action, next_obs):
+        assert len(obs) == 6
+        return 1000 * obs[:, 0] + 100 * next_obs[:, 0] + 5 * action[:, 0]
+
+    preload_demonstrations(model := sac(), episodes(finals=False, rewards=logged), reward_fn=reward_fn)
+    np.testing.assert_allclose(model.replay_buffer.rewards[:6, 0], [10, 121, 232, 343, 454, 565], rtol=1e-6)
+    for wrong, message in ((lambda obs, *_: obs, r"shape \(7, 3\)"), (lambda *_: np.full(7, np.nan), "nan at step 0")):
+        with pytest.raises(ValueError, match=f"reward_fn .*{message}"):
+            preload_demonstrations(model, episodes(), reward_fn=wrong)
+    assert model.replay_buffer.size() == 6
+
+
 def test_frames_are_stacked():
     preload_demonstrations(model := sac(VecFrameStack(make_vec_env("Pendulum-v1"), 2)), episodes())
     np.testing.assert_allclose(model.replay_buffer.observations[3:5, 0, ::3], [[0, 0.3], [0.3, 0.4]])
