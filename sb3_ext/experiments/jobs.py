@@ -51,10 +51,13 @@ def command(job: Job, log_folder: Path, sweep_folder: Path) -> list[str]:
     return ["train", *defaults, "-f", str(folder), "-tb", str(folder / "tensorboard"), *job.flags(sweep_folder)]
 
 
-def start(job: Job, log_folder: Path, sweep_folder: Path, working_folder: Path | None = None) -> "subprocess.Popen[bytes]":
+def start(
+    job: Job, log_folder: Path, sweep_folder: Path, working_folder: Path | None = None, **variables: str
+) -> "subprocess.Popen[bytes]":
     """Start the job in a process of its own, which stops with a checkpoint if this one dies.
 
     :param working_folder: Where the user's relative paths and modules are, if not here.
+    :param variables: More environment variables for it.
     """
     arguments = command(job, log_folder, sweep_folder)
     with (log_folder / job.name / OUTPUT_NAME).open("ab") as output:
@@ -64,7 +67,7 @@ def start(job: Job, log_folder: Path, sweep_folder: Path, working_folder: Path |
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
+            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | variables,
             # Out of reach of the terminal's Ctrl-C: the sweep passes on one SIGTERM instead.
             start_new_session=True,
         )

@@ -5,9 +5,11 @@ import os
 import signal
 import subprocess
 import time
+import warnings
 from collections import deque
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 from sb3_ext.common.extras import import_extra
 from sb3_ext.experiments import jobs
@@ -39,6 +41,22 @@ def run_locally(todo: list[Job], log_folder: Path, sweep_folder: Path, n_jobs: i
             process.wait()
 
 
+def reservation(job: Job) -> dict[str, int]:
+    """What Ray sets aside for a job: a core for each of its workers, and one GPU for them all if it asks for CUDA."""
+    kind, _, index = str(job.settings.get("device", "auto")).partition(":")
+    if kind == "cuda" and index not in ("", "0"):
+        raise ValueError(f"{job.name} has device: cuda:{index}, but Ray chooses the GPU. Write device: cuda.")
+    return {"num_cpus": max(job.settings.get("n_workers", 1), 1), "num_gpus": int(kind == "cuda")}
+
+
+def _warn_of_unfit(reservations: list[dict[str, int]], nodes: list[dict[str, Any]]) -> None:
+    """No error, since a cluster may grow to meet the need."""
+    sizes = [(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0)) for node in nodes if node["Alive"]]
+    for cpus, gpus in sorted({(needs["num_cpus"], needs["num_gpus"]) for needs in reservations}):
+        if not any(cpus <= has_cpus and gpus <= has_gpus for has_cpus, has_gpus in sizes):
+            warnings.warn(f"Some runs need {cpus} CPU(s) and {gpus} GPU(s), and wait until a node has them.", stacklevel=1)
+
+
 def _ray_task(job: Job, log_folder: Path, sweep_folder: Path, working_folder: Path) -> str | None:
     from filelock import FileLock
 
@@ -48,7 +66,9 @@ def _ray_task(job: Job, log_folder: Path, sweep_folder: Path, working_folder: Pa
     if checkpoints.is_dir():
         with FileLock(checkpoints / ".lock", timeout=HANDOVER_SECONDS):
             pass
-    process = jobs.start(job, log_folder, sweep_folder, working_folder)
+    # Ray shows every GPU to a task that has reserved none, and device "auto" would take one.
+    variables = {} if reservation(job)["num_gpus"] else {"CUDA_VISIBLE_DEVICES": ""}
+    process = jobs.start(job, log_folder, sweep_folder, working_folder, **variables)
     try:
         # A blocking wait would not notice the KeyboardInterrupt.
         while process.poll() is None:
@@ -66,10 +86,11 @@ def _ray_task(job: Job, log_folder: Path, sweep_folder: Path, working_folder: Pa
 
 
 def run_on_ray(todo: list[Job], log_folder: Path, sweep_folder: Path, address: str) -> Outcomes:
-    """Each job takes one CPU. Every node needs this package, and the two folders and the working folder at the same paths."""
+    """Every node needs this package, and the two folders and the working folder at the same paths."""
     if address == "local":
         # Ray would start a cluster with its defaults, which query the cloud providers' metadata services.
         raise ValueError("--ray needs the address of a running cluster. To run on this machine, use --jobs.")
+    reservations = [reservation(job) for job in todo]
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = import_extra("ray", "ray")
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -78,8 +99,10 @@ def run_on_ray(todo: list[Job], log_folder: Path, sweep_folder: Path, address: s
     signal.signal(signal.SIGTERM, on_sigterm)
     running = {}
     try:
-        task = ray.remote(num_cpus=1, max_retries=RAY_RETRIES, retry_exceptions=[ChildProcessError])(_ray_task)
-        running = {task.remote(job, log_folder, sweep_folder, Path.cwd()): job for job in todo}
+        _warn_of_unfit(reservations, ray.nodes())
+        task = ray.remote(max_retries=RAY_RETRIES, retry_exceptions=[ChildProcessError])(_ray_task)
+        for job, needs in zip(todo, reservations, strict=True):
+            running[task.options(**needs).remote(job, log_folder, sweep_folder, Path.cwd())] = job
         while running:
             [ended], _ = ray.wait(list(running))
             try:

@@ -8,20 +8,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.save_util import recursive_getattr
-from stable_baselines3.common.type_aliases import MaybeCallback, TrainFrequencyUnit
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutBufferSamples, TrainFrequencyUnit
 
 from sb3_ext.checkpoint.callback_state import walk
+from sb3_ext.common.losses import approximate_kl
 from sb3_ext.common.safeguards import OffPolicySafeguards, Safeguards, safeguarded
 from sb3_ext.common.saved_models import same_setting
 from sb3_ext.common.spaces import parts
 from sb3_ext.common.threads import training_threads
 from sb3_ext.parallel import statistics
+from sb3_ext.parallel.messages import plain_or_text
 from sb3_ext.parallel.workers import Workers
 
 Model = TypeVar("Model", bound=BaseAlgorithm)
@@ -137,7 +140,8 @@ class Parallel(Safeguards):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._copy_leader()
         result = super()._setup_learn(*args, **kwargs)
-        own = {name: vars(self).get(name) for name in _SHARED_SETTINGS} | {"learning_rate": self.lr_schedule(1)}
+        own = {name: plain_or_text(vars(self).get(name)) for name in _SHARED_SETTINGS}
+        own["learning_rate"] = self.lr_schedule(1)
         everyones = self._workers.gather(own)
         for name in own:
             if not all(same_setting(settings[name], everyones[0][name]) for settings in everyones):
@@ -162,21 +166,21 @@ class Parallel(Safeguards):
 
     def _copy_leader(self) -> None:
         loose = [recursive_getattr(self, name) for name in self._get_torch_save_params()[1]]
-        parameters, tensors, moments = self._workers.leaders((self.get_parameters(), loose, self._moments()))
+        parameters, tensors, moments = self._workers.leaders((self.get_parameters(), loose, [*map(tuple, self._moments())]))
         if not self._workers.is_leader:
             self.set_parameters(parameters)
             for own, leaders in zip(loose, tensors, strict=True):
                 own.data.copy_(leaders)
-        self._share_moments(moments)
+        self._share_moments([statistics.Moments(*row) for row in moments])
         self._new_episodes = []
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         super()._update_info_buffer(infos, dones)
         for info, done in zip(infos, np.zeros(len(infos), bool) if dones is None else dones, strict=True):
             if done or "episode" in info:
-                self._new_episodes.append(
-                    {"episode": info.get("episode"), "is_success": info.get("is_success") if done else None}
-                )
+                # A monitor's ``info_keywords`` may hold anything.
+                episode = {key: plain_or_text(value) for key, value in info.get("episode", {}).items()} or None
+                self._new_episodes.append({"episode": episode, "is_success": info.get("is_success") if done else None})
 
     def _pool(self, n_steps: int, stops: bool) -> tuple[int, bool]:
         """Pool the statistics and the finished episodes. Returns the steps of all workers, and whether any of them stops."""
@@ -218,22 +222,6 @@ class Parallel(Safeguards):
             self._workers.average(running)
 
 
-class _SharedLimit:
-    """Stands in for ``target_kl`` in PPO's test ``approx_kl > 1.5 * target_kl``, so that the workers' mean is tested."""
-
-    # NumPy then leaves the comparison to this class.
-    __array_ufunc__ = None
-
-    def __init__(self, limit: float, workers: Workers) -> None:
-        self.limit, self.workers = limit, workers
-
-    def __rmul__(self, factor: float) -> "_SharedLimit":
-        return _SharedLimit(factor * self.limit, self.workers)
-
-    def __lt__(self, value: float) -> bool:
-        return bool(self.workers.sum([value])[0] / self.workers.size > self.limit)
-
-
 class ParallelOnPolicy(Parallel):
     rollout_buffer: Any
     normalize_advantage: bool
@@ -243,21 +231,30 @@ class ParallelOnPolicy(Parallel):
         goes_on = super().collect_rollouts(*args, **kwargs)  # type: ignore[misc]
         return not self._end_rollout(first_step, not goes_on)[1]
 
+    def _standardized(self, advantages: th.Tensor) -> th.Tensor:
+        own = advantages.double()
+        count, total, squares = self._workers.sum([len(own), own.sum().item(), own.square().sum().item()])
+        deviation = math.sqrt(max(squares - total**2 / count, 0) / max(count - 1, 1))
+        return (advantages - total / count) / (deviation + 1e-8)
+
+    @th.no_grad()
+    def _mean_kl(self, batch: RolloutBufferSamples) -> float:
+        actions = batch.actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else batch.actions
+        log_prob = self.policy.evaluate_actions(batch.observations, actions)[1]  # type: ignore[operator]
+        return self._workers.sum([approximate_kl(log_prob - batch.old_log_prob).item()])[0] / self._workers.size
+
     def train(self) -> None:
-        limit, minibatches = vars(self).get("target_kl"), self.rollout_buffer.get
+        """SB3 would standardise and stop by this worker's minibatch alone, so both are done here, over those of all."""
+        limit, normalizes, own_minibatches = vars(self).get("target_kl"), self.normalize_advantage, self.rollout_buffer.get
 
-        def standardized_together(batch_size: int | None = None) -> Iterator[Any]:
-            for batch in minibatches(batch_size):
-                own = batch.advantages.double()
-                count, total, squares = self._workers.sum([len(own), own.sum().item(), own.square().sum().item()])
-                deviation = math.sqrt(max(squares - total**2 / count, 0) / max(count - 1, 1))
-                yield batch._replace(advantages=(batch.advantages - total / count) / (deviation + 1e-8))
+        def minibatches(batch_size: int | None = None) -> Iterator[RolloutBufferSamples]:
+            for batch in own_minibatches(batch_size):
+                if limit is not None and self._mean_kl(batch) > 1.5 * limit:
+                    # PPO then ends the update at this minibatch, on every worker.
+                    vars(self)["target_kl"] = -math.inf
+                yield batch._replace(advantages=self._standardized(batch.advantages)) if normalizes else batch
 
-        shared_limit = None if limit is None else _SharedLimit(limit, self._workers)
-        with (
-            _shadowed(self.rollout_buffer, get=standardized_together if self.normalize_advantage else minibatches),
-            _shadowed(self, normalize_advantage=False, target_kl=shared_limit),
-        ):
+        with _shadowed(self.rollout_buffer, get=minibatches), _shadowed(self, normalize_advantage=False, target_kl=None):
             super().train()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -13,22 +14,31 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from sb3_ext.parallel.workers import WorkerLostError, Workers, joined
+from sb3_ext.parallel.joining import joined, require_distributed
+from sb3_ext.parallel.workers import WorkerLostError, Workers
 
 # How long the other workers get to end by themselves, once the leader has.
 GRACE_SECONDS = 5
 
 
-def _store(folder: str) -> dist.Store:
+def _store(folder: str) -> "dist.Store":
     # A file, since PyTorch's TCP store listens on every address. With no count of its users, none of them deletes it.
     return dist.FileStore(str(Path(folder, "store")), -1)
+
+
+def _joined(store: "dist.Store", rank: int, size: int) -> contextlib.AbstractContextManager[Workers]:
+    # The store is in a folder that only the user can read.
+    key = store.get("key")
+    return joined(store, Workers(rank, size, size, lambda: key), on_loopback=True)
 
 
 @contextmanager
 def leading(size: int, module: str) -> Iterator[Workers]:
     """Start ``size`` - 1 processes of ``python -m module``, which must enter ``following``. They end with the block."""
+    require_distributed()
     with tempfile.TemporaryDirectory(prefix="sb3-ext-workers-") as folder, contextlib.ExitStack() as cleanup:
-        processes = {}
+        store, processes = _store(folder), {}
+        store.set("key", secrets.token_hex(32))
         for rank in range(1, size):
             processes[rank] = process = subprocess.Popen(
                 [sys.executable, "-m", module, folder, str(rank), str(size)],
@@ -39,13 +49,12 @@ def leading(size: int, module: str) -> Iterator[Workers]:
             )
             cleanup.enter_context(process)
             cleanup.callback(process.kill)
-        store = _store(folder)
         while not store.check([f"started/{rank}" for rank in processes]):
             if any(process.poll() is not None for process in processes.values()):
                 raise WorkerLostError(f"{_deaths(processes)} before training began.")
             time.sleep(0.05)
         try:
-            with joined(store, Workers(0, size, size), on_loopback=True) as workers:
+            with _joined(store, 0, size) as workers:
                 yield workers
         except WorkerLostError as error:
             _wait(processes)
@@ -79,7 +88,7 @@ def following() -> Iterator[Workers]:
     store = _store(folder)
     store.set(f"started/{rank}", "")
     # It is for the leader to say who was lost.
-    with contextlib.suppress(WorkerLostError), joined(store, Workers(rank, size, size), on_loopback=True) as workers:
+    with contextlib.suppress(WorkerLostError), _joined(store, rank, size) as workers:
         yield workers
 
 

@@ -4,7 +4,10 @@ Gloo hands each exchange to threads of its own. While every core is busy, that t
 as a small network's whole update. A pipe that the training thread itself reads takes a twentieth of that.
 """
 
+import itertools
 import os
+import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,13 +29,15 @@ def connected(rank: int, size: int, leaders: Callable[[Any], Any]) -> Iterator[l
     """
     with ExitStack() as open_pipes:
         if rank > 0:
-            pipe = open_pipes.enter_context(Client(leaders(None)))
+            address, password = leaders(None)
+            pipe = open_pipes.enter_context(Client(address, authkey=password))
             pipe.send_bytes(str(rank).encode())
             yield [pipe]
             return
-        # Its address is a file in a private folder, and not on the network.
-        with Listener(backlog=size) as listener:
-            leaders(listener.address)
+        # Neither address is on the network. Linux's needs no file, whose path may be too long for a socket.
+        address = f"\0sb3-ext-{secrets.token_hex(16)}" if sys.platform == "linux" else None
+        with Listener(address, backlog=size, authkey=(password := secrets.token_bytes(32))) as listener:
+            leaders((address or listener.address, password))
             pipes = [open_pipes.enter_context(listener.accept()) for _ in range(size - 1)]
         yield sorted(pipes, key=lambda pipe: int(pipe.recv_bytes()))
 
@@ -60,8 +65,8 @@ def all_gather(gathered: list[bytes], own: bytes, pipes: list[Any], is_leader: b
     """Fill a list with every worker's bytes, by rank."""
     if is_leader:
         gathered[:] = [own, *(pipe.recv_bytes() for pipe in pipes)]
-        for pipe in pipes:
-            pipe.send(gathered)
+        for pipe, part in itertools.product(pipes, gathered):
+            pipe.send_bytes(part)
     else:
         pipes[0].send_bytes(own)
-        gathered[:] = pipes[0].recv()
+        gathered[:] = [pipes[0].recv_bytes() for _ in gathered]

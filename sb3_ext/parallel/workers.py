@@ -1,26 +1,20 @@
 """The processes that train together, and what they can ask of one another."""
 
-import ipaddress
-import os
-import socket
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import functools
+import hashlib
+import hmac
+import itertools
+import secrets
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch as th
 import torch.distributed as dist
 from torch import Tensor
 
-from sb3_ext.parallel import pipes
-from sb3_ext.parallel.heartbeat import Heartbeat
-
-# A worker may rightly wait long, as for an evaluation. It is the heartbeat that notices a dead one.
-MAX_WAIT = timedelta(days=1)
-INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
+from sb3_ext.parallel import keys, messages, pipes
 
 
 class WorkerLostError(RuntimeError):
@@ -39,6 +33,7 @@ class Workers:
     rank: int
     size: int
     local_size: int
+    _key: Callable[[], bytes] = field(default_factory=lambda: functools.cache(keys.users_key), repr=False)
     _pipes: list[Any] = field(default_factory=list, init=False, repr=False)
 
     @property
@@ -71,70 +66,61 @@ class Workers:
         th._foreach_copy_(tensors, [mean.view(tensor.shape) for tensor, mean in zip(tensors, means, strict=True)])
 
     def gather(self, value: Any) -> list[Any]:
-        """Every worker's ``value``, by rank. They travel as pickles."""
-        pickles: list[Any] = [None] * self.size
+        """Every worker's ``value``, by rank: numbers, text, arrays or tensors, or lists, tuples or dicts of them."""
+        own, parts = messages.encode(value), [b""] * self.size
         if self._pipes:
-            self._call(pipes.all_gather, pickles, cloudpickle.dumps(value), self._pipes, self.is_leader)
+            self._call(pipes.all_gather, parts, own, self._pipes, self.is_leader)
         else:
-            self._call(dist.all_gather_object, pickles, cloudpickle.dumps(value))
-        return [cloudpickle.loads(data) for data in pickles]
+            lengths = self.sum(np.eye(1, self.size, self.rank)[0] * len(own)).astype(int)
+            padded = [th.empty(lengths.max(), dtype=th.uint8) for _ in parts]
+            self._call(dist.all_gather, padded, _tensor(own.ljust(lengths.max())))
+            parts = [part[:length].numpy().tobytes() for part, length in zip(padded, lengths, strict=True)]
+        return [messages.decode(part) for part in parts]
 
     def leaders(self, value: Any) -> Any:
-        """The leader's ``value``."""
-        pickles = [cloudpickle.dumps(value if self.is_leader else None)]
-        self._call(dist.broadcast_object_list, pickles, 0)
-        return value if self.is_leader else cloudpickle.loads(pickles[0])
+        """The leader's ``value``, which may hold the same as for ``gather``."""
+        data = messages.encode(value if self.is_leader else None)
+        self._call(dist.broadcast, length := th.tensor([len(data)]), 0)
+        self._call(dist.broadcast, tensor := _tensor(data.ljust(int(length))), 0)
+        return value if self.is_leader else messages.decode(tensor.numpy().tobytes())
 
-    def send(self, rank: int, chunks: Iterator[bytes]) -> None:
-        """Stream bytes to one worker, which must ``receive`` them all."""
-        for chunk in chunks:
-            self._call(dist.send, th.tensor([len(chunk)]), rank)
-            self._call(dist.send, th.frombuffer(bytearray(chunk), dtype=th.uint8), rank)
-        self._call(dist.send, th.tensor([0]), rank)
+    def _send(self, rank: int, data: bytes) -> None:
+        self._call(dist.send, th.tensor([len(data)]), rank)
+        self._call(dist.send, _tensor(data), rank)
+
+    def _receive(self, rank: int) -> bytes:
+        self._call(dist.recv, length := th.tensor([0]), rank)
+        self._call(dist.recv, data := th.empty(int(length), dtype=th.uint8), rank)
+        return data.numpy().tobytes()
+
+    def send(self, rank: int, chunks: Iterable[bytes]) -> None:
+        """Stream bytes to one worker, which must ``receive`` them all. Each chunk is signed with the workers' key."""
+        key, signature = self._key(), _first_signature(self.rank, rank, self._receive(rank))
+        # An empty chunk ends the stream.
+        for chunk in itertools.chain(filter(None, chunks), [b""]):
+            signature = hmac.digest(key, signature + chunk, "sha256")
+            self._send(rank, signature + chunk)
 
     def receive(self, rank: int) -> Iterator[bytes]:
-        length = th.tensor([0])
+        """The chunks that one worker sends. None is handed out unless that worker has the same key."""
+        key, challenge = self._key(), secrets.token_bytes(32)
+        self._send(rank, challenge)
+        signature = _first_signature(rank, self.rank, challenge)
         while True:
-            self._call(dist.recv, length, rank)
-            if length == 0:
+            data = self._receive(rank)
+            claimed, chunk = data[: len(signature)], data[len(signature) :]
+            signature = hmac.digest(key, signature + chunk, "sha256")
+            if not hmac.compare_digest(claimed, signature):
+                raise RuntimeError(f"Worker {rank} has another key than worker {self.rank}. {keys.ADVICE}")
+            if not chunk:
                 return
-            self._call(dist.recv, chunk := th.empty(int(length), dtype=th.uint8), rank)
-            yield chunk.numpy().tobytes()
+            yield chunk
 
 
-@contextmanager
-def joined(store: dist.Store, workers: Workers, on_loopback: bool) -> Iterator[Workers]:
-    """Connect to the other workers, which meet in ``store``, for the length of the block."""
-    chooses_interface = on_loopback and INTERFACE_VARIABLE not in os.environ
-    if chooses_interface:
-        # Gloo would listen on the address of the machine's name. The first interface is the loopback.
-        os.environ[INTERFACE_VARIABLE] = socket.if_indextoname(1)
-    try:
-        heartbeat = Heartbeat(store, workers.rank, workers.size)
-        dist.init_process_group("gloo", store=store, rank=workers.rank, world_size=workers.size, timeout=MAX_WAIT)
-    finally:
-        if chooses_interface:
-            del os.environ[INTERFACE_VARIABLE]
-    try:
-        with heartbeat, ExitStack() as stack:
-            if workers.local_size == workers.size > 1:
-                workers._pipes.extend(stack.enter_context(pipes.connected(workers.rank, workers.size, workers.leaders)))
-            yield workers
-    finally:
-        dist.destroy_process_group()
+def _tensor(data: bytes) -> Tensor:
+    return th.frombuffer(bytearray(data), dtype=th.uint8)
 
 
-@contextmanager
-def torchrun_workers() -> Iterator[Workers]:
-    """Connect the processes that ``torchrun`` has started, for the length of the block."""
-    if not dist.is_torchelastic_launched():
-        raise RuntimeError("This process was not started by torchrun. Run: torchrun --nproc-per-node 2 SCRIPT.py")
-    if th.cuda.is_available():
-        th.cuda.set_device(int(os.environ["LOCAL_RANK"]) % th.cuda.device_count())
-    store, rank, size = next(dist.rendezvous("env://"))
-    # The store outlives workers that torchrun restarts.
-    store = dist.PrefixStore(f"sb3-ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    workers = Workers(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-    is_local = workers.local_size == size or ipaddress.ip_address(socket.gethostbyname(os.environ["MASTER_ADDR"])).is_loopback
-    with joined(store, workers, on_loopback=is_local):
-        yield workers
+def _first_signature(sender: int, receiver: int, challenge: bytes) -> bytes:
+    """Each signature covers the one before, so that no chunk can be left out, moved, or taken from another stream."""
+    return hashlib.sha256(f"{sender} {receiver} ".encode() + challenge).digest()

@@ -6,6 +6,7 @@ import glob
 import inspect
 import os
 import shutil
+import tempfile
 from collections import OrderedDict
 from copy import deepcopy
 from pathlib import Path
@@ -16,7 +17,7 @@ from rl_zoo3.exp_manager import ExperimentManager, get_latest_run_id
 from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CheckpointCallback, ConvertCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.checkpoint import ResumableCallback, warm_start
@@ -34,6 +35,8 @@ from sb3_ext.zoo.tracking import tracked_run_id
 # Without --save-freq, a run is saved after each tenth of its steps, and at least this often.
 DEFAULT_SAVE_SECONDS = 300
 MIN_DEFAULT_SAVE_FREQ = 100
+# Python's fork server puts a socket in the temporary folder, and a socket's path holds about 100 bytes.
+MAX_SOCKET_FOLDER = 70
 
 
 class ResumableManager(ExperimentManager):
@@ -46,6 +49,8 @@ class ResumableManager(ExperimentManager):
         if arguments.get("config") is None and self.algo in ALGORITHMS:
             self.config = str(ALGORITHMS[self.algo].hyperparams)
         self.config = locate(self.config)
+        if self.vec_env_class is SubprocVecEnv and len(os.fsencode(tempfile.gettempdir())) > MAX_SOCKET_FOLDER:
+            self.vec_env_kwargs["start_method"] = "spawn"
         self._new_folder: Path | None = None
         self._envs: list[VecEnv] = []
         self._uuid = arguments.get("uuid_str", "")

@@ -7,7 +7,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
+import cloudpickle
 from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
 
@@ -15,6 +15,7 @@ from sb3_ext.checkpoint import ResumableCallback
 from sb3_ext.common.arguments import require_count
 from sb3_ext.parallel import Workers, data_parallel, torchrun_workers
 from sb3_ext.parallel.algorithms import require_supported
+from sb3_ext.parallel.joining import is_under_torchrun
 from sb3_ext.parallel.launching import leading
 from sb3_ext.parallel.saving import SharedResumableCallback
 from sb3_ext.zoo.manager import ResumableManager
@@ -25,7 +26,7 @@ def team(n_workers: int | None) -> Iterator[Workers | None]:
     """The workers that torchrun has started, or else this many new ones on this machine. None stands for a single one."""
     if n_workers is not None:
         require_count("--n-workers", n_workers)
-    if dist.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1:
+    if is_under_torchrun() and int(os.environ["WORLD_SIZE"]) > 1:
         with torchrun_workers() as workers:
             if n_workers not in (None, workers.size):
                 raise ValueError(f"The run needs {n_workers} workers, but torchrun has started {workers.size}.")
@@ -36,6 +37,16 @@ def team(n_workers: int | None) -> Iterator[Workers | None]:
         assert n_workers is not None
         with leading(n_workers, "sb3_ext.zoo.worker") as workers:
             yield workers
+
+
+def give_order(workers: Workers, order: dict[str, Any]) -> None:
+    """The leader tells the others what to do. The Zoo's arguments are code, so this goes by the stream that is signed."""
+    for rank in range(1, workers.size):
+        workers.send(rank, [cloudpickle.dumps(order)])
+
+
+def take_order(workers: Workers) -> dict[str, Any]:
+    return cloudpickle.loads(b"".join(workers.receive(0)))
 
 
 def manager_class(workers: Workers | None) -> type[ResumableManager]:
@@ -66,7 +77,7 @@ class ParallelManager(ResumableManager):
         data_parallel(model, self.workers)
         # Only now, so that an error in the settings is reported once.
         if self.workers.is_leader:
-            self.workers.leaders({"start": self._arguments})
+            give_order(self.workers, {"start": self._arguments})
 
     def _new_saver(self, *args: Any, **kwargs: Any) -> ResumableCallback:
         return SharedResumableCallback(self.workers, *args, **kwargs)

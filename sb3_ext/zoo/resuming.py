@@ -19,7 +19,7 @@ from sb3_ext.parallel.algorithms import attach
 from sb3_ext.parallel.saving import hand_out
 from sb3_ext.zoo import register
 from sb3_ext.zoo.manager import ResumableManager
-from sb3_ext.zoo.parallel import manager_class, team
+from sb3_ext.zoo.parallel import give_order, manager_class, team
 from sb3_ext.zoo.tracking import resume_tracking
 
 
@@ -49,12 +49,12 @@ def resume_run(
         if steps == 0 and read_summary(run_folder) is not None:
             print(finished_message(run_folder, checkpoint, "-n"))
             if workers is not None:
-                workers.leaders({})
+                give_order(workers, {})
             return
         with team(checkpoint.n_workers) if workers is None else nullcontext(workers) as workers:
             manager, model = _restore(checkpoint, run_folder, steps, device, workers)
             if workers is not None:
-                workers.leaders({"resume": (steps, device)})
+                give_order(workers, {"resume": (steps, device)})
                 hand_out(checkpoint, workers)
             print(f"Resuming {run_folder} at step {model.num_timesteps} of {model.num_timesteps + steps}")
             manager.learn(model)

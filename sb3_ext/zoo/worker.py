@@ -10,13 +10,13 @@ from pathlib import Path
 from sb3_ext.parallel import WorkerLostError, Workers
 from sb3_ext.parallel.launching import following
 from sb3_ext.parallel.saving import take_part
-from sb3_ext.zoo.parallel import manager_class, own_arguments
+from sb3_ext.zoo.parallel import manager_class, own_arguments, take_order
 from sb3_ext.zoo.resuming import apply_flags, resume_part
 
 
 def follow(workers: Workers) -> None:
     """Start or resume this worker's part of the run, as the leader says."""
-    order = workers.leaders(None)
+    order = take_order(workers)
     with (
         tempfile.TemporaryDirectory(prefix="sb3-ext-worker-") as scratch,
         open(os.devnull, "w") as void,

@@ -6,10 +6,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_ext.experiments import runners
 from tests.experiments.test_sweep import SWEEP, model, write
 from tests.support import differences, python, sb3_ext
 
@@ -95,6 +98,32 @@ def test_a_lost_workers_job_resumes_and_a_stopped_sweep_saves_its_job(ray_addres
         finally:
             sweep.kill()
     assert list(Path("mine/logs").rglob("step_52.ckpt"))
+
+
+def test_each_job_reserves_what_it_uses_and_sees_no_other_gpu(monkeypatch):
+    ray, reserved, shown = MagicMock(), [], []
+    ray.nodes.return_value = [{"Alive": True, "Resources": {"CPU": 4}}, {"Alive": False, "Resources": {"CPU": 4, "GPU": 1}}]
+    ray.wait = lambda references: (references[:1], [])
+    ray.get.return_value = None
+
+    def options(**needs):
+        reserved.append((needs["num_cpus"], needs["num_gpus"]))
+        return SimpleNamespace(remote=lambda job, *folders: runners._ray_task(job, *folders) and job.name)
+
+    def popen(command, env, **_):
+        shown.append(env["CUDA_VISIBLE_DEVICES"])
+        return SimpleNamespace(poll=lambda: 1, returncode=1)
+
+    ray.remote()().options = options
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setattr(subprocess, "Popen", popen)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    with pytest.warns(UserWarning, match=r"need 1 CPU\(s\) and 1 GPU") as caught:
+        sb3_ext("sweep", write(SWEEP + "variants: {plain: , many: {n_workers: 4}, gpu: {device: cuda}}"), "--ray", "mock")
+    assert (reserved, shown, len(caught)) == ([(1, 0), (4, 0), (1, 1)], ["", "", "3"], 1)
+    with pytest.raises(ValueError, match="Ray chooses the GPU"):
+        sb3_ext("sweep", write(SWEEP + "device: cuda:1"), "--ray", "mock")
 
 
 def test_ray_is_never_started_for_the_user():

@@ -4,6 +4,7 @@ import functools
 import os
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch as th
@@ -30,8 +31,13 @@ def on_both():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))
         with leading(2, "tests.parallel.follower") as workers:
-            yield lambda function, *args: workers.gather(workers.leaders(functools.partial(function, *args))(workers))
-            workers.leaders(None)
+
+            def call(function, *args):
+                workers.send(1, [cloudpickle.dumps(functools.partial(function, *args))])
+                return [function(*args, workers), cloudpickle.loads(b"".join(workers.receive(1)))]
+
+            yield call
+            workers.send(1, [])
 
 
 def build(cls, rank=0, her=False, normalize=False, **overrides):
@@ -121,6 +127,22 @@ def test_the_averaged_gradient_is_that_of_the_joined_batch(on_both, cls):
     assert any(gradient.any() for gradient in expected)
     for found in on_both(half_gradients, cls, batch):
         th.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
+
+
+def updates_at(limit, workers):
+    """Only the second worker's policy is far from the one that gathered its rollout: by a KL of e - 2, about 0.72."""
+
+    def move(step, _):
+        step["log_probs"] -= workers.rank
+        return True
+
+    model = data_parallel(build(PPO, target_kl=limit, learning_rate=0.0), workers).learn(32, move)
+    return model._n_updates, model.target_kl
+
+
+@pytest.mark.parametrize(("limit", "n_updates"), [(0.23, 1), (0.25, 2)])
+def test_target_kl_limits_the_mean_over_the_workers(on_both, limit, n_updates):
+    assert on_both(updates_at, limit) == [(n_updates, limit)] * 2
 
 
 def observed(workers):

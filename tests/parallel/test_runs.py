@@ -1,11 +1,13 @@
 """``sb3-ext train`` and ``resume`` on two workers."""
 
 import os
+import pkgutil
+import runpy
+import secrets
 import signal
 import socket
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -13,10 +15,11 @@ import torch.distributed as dist
 from stable_baselines3 import DQN
 from stable_baselines3.common.save_util import load_from_zip_file
 
+from sb3_ext import parallel
 from sb3_ext.checkpoint import CheckpointError, resume
 from sb3_ext.common.run_summary import read_summary
-from sb3_ext.parallel import WorkerLostError, Workers, data_parallel, heartbeat
-from tests.support import SignalAt, differences, logged, sb3_ext
+from sb3_ext.parallel import WorkerLostError, Workers, data_parallel
+from tests.support import SignalAt, differences, logged, python, sb3_ext
 
 RUN = "logs/td3/SB3Ext-ArmReach-v0_{}"
 
@@ -62,6 +65,7 @@ def as_under_torchrun(monkeypatch, *arguments):
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     variables = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=2, LOCAL_WORLD_SIZE=1, LOCAL_RANK=0, RANK=0)
     with monkeypatch.context() as patch:
+        patch.setenv("SB3_EXT_WORKER_KEY", secrets.token_hex())
         for name, value in (variables | dict(TORCHELASTIC_RUN_ID="test", TORCHELASTIC_USE_AGENT_STORE=True)).items():
             patch.setenv(name, str(value))
         command = [sys.executable, "-m", "sb3_ext.cli", *map(str, arguments)]
@@ -121,14 +125,22 @@ def test_dqn_cannot_train_by_episodes():
         data_parallel(DQN("MlpPolicy", "CartPole-v1", buffer_size=10, train_freq=(1, "episode")), Workers(0, 2, 2))
 
 
-def test_a_silent_worker_is_noticed_and_a_finished_one_is_not(monkeypatch, capsys):
-    store, ended = dist.HashStore(), threading.Event()
-    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.01)
-    monkeypatch.setattr(threading.Timer, "start", lambda _: None)
-    monkeypatch.setattr(os, "_exit", lambda _: ended.set())
-    leader, finished, _ = (heartbeat.Heartbeat(store, rank, 3) for rank in range(3))
-    finished._beat(heartbeat.FINISHED)
-    with leader:
-        assert ended.wait(60)
-    message = capsys.readouterr().err
-    assert "from worker 2" in message and "from worker 1" not in message
+def test_a_pytorch_without_distributed_trains_alone_and_says_why_not_more(monkeypatch):
+    monkeypatch.setattr(dist, "is_available", lambda: False)
+    for name in ("Store", "FileStore", "PrefixStore", "init_process_group", "is_torchelastic_launched", "is_gloo_available"):
+        monkeypatch.delattr(dist, name)
+    for module in pkgutil.iter_modules(parallel.__path__, "sb3_ext.parallel."):
+        runpy.run_path(sys.modules[module.name].__file__)
+    command = ["train", "--algo", "a2c", "--env", "CartPole-v1", "-n", 40, "--eval-freq", -1]
+    sb3_ext(*command)
+    assert read_summary(Path("logs/a2c/CartPole-v1_1"))["num_timesteps"] == 40
+    with pytest.raises(RuntimeError, match="this build of PyTorch leaves out"):
+        sb3_ext(*command, "--n-workers", 2)
+
+
+@pytest.mark.slow
+def test_subprocess_environments_under_a_long_temporary_folder():
+    (folder := Path("t" * 100).absolute()).mkdir()
+    command = "train --algo a2c --env CartPole-v1 -n 20 --eval-freq -1 --vec-env subproc --n-workers 2 --hyperparams n_envs:1"
+    python("-m", "sb3_ext.cli", *command.split(), env=os.environ | {"TMPDIR": str(folder)})
+    assert read_summary(Path("logs/a2c/CartPole-v1_1"))["num_timesteps"] == 20
