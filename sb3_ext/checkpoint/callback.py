@@ -32,7 +32,7 @@ from sb3_ext.checkpoint.store import Checkpoint, CheckpointError, CheckpointStor
 from sb3_ext.common.arguments import require_between, require_integers
 from sb3_ext.common.run_summary import SUMMARY_NAME
 from sb3_ext.common.safeguards import Safeguards
-from sb3_ext.common.stopping import finish_step
+from sb3_ext.common.stopping import at_end_of_learning, finish_step
 
 
 class ResumableCallback(BaseCallback):
@@ -94,8 +94,9 @@ class ResumableCallback(BaseCallback):
         self._in_rollout = self._completed = False
         self._due_at = self._started + self.save_seconds
         self._for_all_envs(functools.partial(shield_workers, shield=True))
-        self._signals = DeferredSignals(self.model, functools.partial(self._for_all_envs, end_stuck_workers))
-        self._watch = FailureWatch(self.model, self._on_failure)
+        self._signals = DeferredSignals(functools.partial(self._for_all_envs, end_stuck_workers))
+        self._watch = FailureWatch(self.model, self._root, self._on_failure)
+        at_end_of_learning(self.model, self._release)
         # A checkpoint is put back at the very point where it was taken, unless no rollout will follow.
         if self._resumed and (not self._resumed["rollout_started"] or self.num_timesteps >= self.locals["total_timesteps"]):
             try:
@@ -121,6 +122,8 @@ class ResumableCallback(BaseCallback):
         self._resumed = None
 
     def _on_rollout_start(self) -> None:
+        # No sooner: there is nothing to save yet, and the watch would miss an error in another callback's start.
+        self._signals.hold()
         if self._resumed:
             self._restore()
         must_stop, is_due = self._decide()

@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.common.normalization import ObservationStatistics
 from sb3_ext.common.patching import Patch
 
-_PHASES = ("collect_rollouts", "train", "evaluate_candidates")
+_PHASES = ("collect_rollouts", "train", "_do_one_update", "dump_logs")
 
 
 class FailureWatch(Patch):
-    """Until ``release``, an exception in one of the model's phases calls ``on_failure`` on its way out."""
+    """Until ``release``, an exception in a phase of the model, or at the end of training, calls ``on_failure``."""
 
-    def __init__(self, model: BaseAlgorithm, on_failure: Callable[[], None]) -> None:
+    def __init__(self, model: BaseAlgorithm, callback: BaseCallback, on_failure: Callable[[], None]) -> None:
         def watched(phase: Callable[..., Any]) -> Callable[..., Any]:
             def run(*args: Any, **kwargs: Any) -> Any:
                 try:
@@ -30,6 +31,12 @@ class FailureWatch(Patch):
             return run
 
         super().__init__(model, **{name: watched(getattr(model, name)) for name in _PHASES if hasattr(model, name)})
+        self._of_callback = vars(callback)
+        self._of_callback["on_training_end"] = watched(callback.on_training_end)
+
+    def release(self) -> None:
+        super().release()
+        self._of_callback.pop("on_training_end", None)
 
 
 def is_worth_saving(model: BaseAlgorithm) -> bool:

@@ -7,38 +7,34 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from sb3_ext.common.stopping import is_learning
-
 # ``timeout`` and job schedulers send SIGTERM to a process and then to its group. That is one request, not two.
 ECHO_SECONDS = 0.1
 
 
 class DeferredSignals:
-    """Notes a request to stop in ``received`` while ``model.learn`` runs. A second request is not held back.
+    """From ``hold`` to ``release``, notes a request to stop in ``received``. A second request is not held back.
 
     :param on_abort: Called before a second request ends the program.
     """
 
-    def __init__(self, model: object, on_abort: Callable[[], None] | None = None) -> None:
+    def __init__(self, on_abort: Callable[[], None]) -> None:
         self.received: signal.Signals | None = None
-        self._model, self._on_abort, self._received_at = model, on_abort, 0.0
+        self._on_abort, self._received_at = on_abort, 0.0
         self._previous: dict[signal.Signals, Any] = {}
-        if threading.current_thread() is threading.main_thread():
+
+    def hold(self) -> None:
+        if not self._previous and threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        # SB3 tells no callback when ``learn`` ends in an exception, so this handler can outlive it.
-        learning = is_learning(self._model, frame)
-        if learning and self.received is None:
+        if self.received is None:
             self.note(signal.Signals(number))
-        elif not learning or number == signal.SIGINT or time.monotonic() - self._received_at > ECHO_SECONDS:
+        elif number == signal.SIGINT or time.monotonic() - self._received_at > ECHO_SECONDS:
             self.release()
-            if learning and self._on_abort is not None:
-                self._on_abort()
+            self._on_abort()
             signal.raise_signal(number)
-            if learning:
-                # The program has a handler of its own, or ignores the signal.
-                self.stop()
+            # The program has a handler of its own, or ignores the signal.
+            self.stop()
 
     def note(self, request: signal.Signals) -> None:
         """Take this as the request to stop, unless there is one already."""

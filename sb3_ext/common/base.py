@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule
-from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.common.copying import forget_distributions
 from sb3_ext.common.final_observations import copy_final_observations
@@ -28,10 +26,11 @@ class ExtAlgorithm(Adjustable, Safeguards):
     # For each format, the attributes that it brought in, with the values that keep an older model as it was.
     _before_format: ClassVar[dict[int, dict[str, Any]]] = {}
 
-    @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        copy_final_observations(wrapped := Safeguards._wrap_env(env, verbose, monitor_wrapper))
-        return wrapped
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._setup_learn(*args, **kwargs)
+        assert self.env is not None
+        copy_final_observations(self.env, self)
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """The copy shares the logger, which holds open files."""

@@ -30,7 +30,7 @@ from sb3_ext.common.replay import close_episodes, n_transitions
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.sb3_settings import AdjustableOffPolicy, AdjustableOnPolicy
 from sb3_ext.common.schedules import make_schedule
-from sb3_ext.common.stopping import StepFinisher
+from sb3_ext.common.stopping import StepFinisher, learning
 from sb3_ext.common.threads import training_threads
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicySafeguards")
@@ -238,7 +238,7 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
         progress_bar: bool = False,
     ) -> SelfOffPolicy:
         """As in SB3, but updates wait for the data in the buffer instead of the step counter."""
-        with training_threads(self.policy):
+        with training_threads(self.policy), learning(self):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name or type(self).__name__, progress_bar
             )

@@ -15,7 +15,7 @@ from sb3_ext.common.overrides import Adjustable
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.spaces import parts
-from sb3_ext.common.stopping import is_learning
+from sb3_ext.common.stopping import is_learning, learning
 
 EPSILON_SETTINGS = {"exploration_initial_eps", "exploration_final_eps", "exploration_fraction"}
 
@@ -29,6 +29,10 @@ class AdjustableOnPolicy(Adjustable, OnPolicyAlgorithm):
     """The rollout buffer and the clip ranges follow the settings."""
 
     _only_at_load = ("rollout_buffer_class", "rollout_buffer_kwargs")
+
+    def learn(self, *args: Any, **kwargs: Any) -> Any:
+        with learning(self):
+            return super().learn(*args, **kwargs)
 
     def _apply_overrides(self, previous: dict[str, Any]) -> None:
         buffer: Any = self.rollout_buffer

@@ -1,8 +1,7 @@
-"""What happens when a callback stops training."""
+"""What happens when training ends, or a callback stops it."""
 
-import sys
-import traceback
-from types import FrameType
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,26 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_ext.common.copying import forget_distributions
 
+# For each model that is inside ``learning``, what to undo at the end. It is no attribute, which a save or a copy would take.
+_LEARNING: dict[int, ExitStack] = {}
 
-def is_learning(model: object, frame: FrameType | None = None) -> bool:
-    """Whether ``model.learn`` is among the callers. A flag could not tell, since SB3 has no hook for an exception."""
-    callers = traceback.walk_stack(frame or sys._getframe())
-    return any(caller.f_code.co_name == "learn" and caller.f_locals.get("self") is model for caller, _ in callers)
+
+@contextmanager
+def learning(model: object) -> Iterator[None]:
+    """Encloses ``model.learn``, of whose exceptions SB3 tells no callback."""
+    with ExitStack() as _LEARNING[id(model)]:
+        at_end_of_learning(model, lambda: _LEARNING.pop(id(model), None))
+        yield
+
+
+def is_learning(model: object) -> bool:
+    return id(model) in _LEARNING
+
+
+def at_end_of_learning(model: object, function: Callable[[], object]) -> None:
+    """Have ``function`` called however ``learn`` ends. A stock model that is not safeguarded never calls it."""
+    if is_learning(model):
+        _LEARNING[id(model)].callback(function)
 
 
 def finish_step(model: Any, step: dict[str, Any]) -> None:

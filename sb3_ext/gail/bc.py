@@ -18,6 +18,7 @@ from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.safeguards import safeguarded
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import SpacesOnly, default_policy, refuse_shifted
+from sb3_ext.common.stopping import learning
 from sb3_ext.common.threads import training_threads
 from sb3_ext.demonstrations.data import Demonstrations
 from sb3_ext.demonstrations.loading import DemonstrationsLike
@@ -129,7 +130,7 @@ class BC(Imitating):
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name or type(self).__name__, progress_bar
         )
-        with training_threads(self.policy):
+        with training_threads(self.policy), learning(self):
             callback.on_training_start(locals(), globals())
             goes_on = True
             while goes_on and self.num_timesteps < total_timesteps:

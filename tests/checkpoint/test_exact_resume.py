@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 from gymnasium.envs.mujoco.inverted_pendulum_v5 import InvertedPendulumEnv
 from rl_zoo3 import ALGOS
-from stable_baselines3 import DQN, SAC, HerReplayBuffer
+from stable_baselines3 import A2C, DQN, SAC, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor
 
 from sb3_ext.checkpoint import CheckpointError, ResumableCallback, resume
 from sb3_ext.checkpoint.environments import capture_env, restore_env
 from sb3_ext.checkpoint.store import CheckpointStore
+from tests.algorithms import tiny
 from tests.support import SignalAt, ToyEnv, differences, python, sb3_ext, snapshot
 
 SMALL = dict(policy_kwargs=dict(net_arch=[8]), learning_rate="lin_0.01", batch_size=8)
@@ -239,15 +241,19 @@ def test_another_environment_or_another_run_is_refused():
     assert sorted(path.name for path in Path("run").glob("*/*.ckpt")) == ["step_0.ckpt", "step_5.ckpt"]
 
 
-def test_ctrl_c_works_again_after_training_has_crashed(request):
+@pytest.mark.parametrize("algorithm", ["sac", "a2c", "bc"])
+@pytest.mark.parametrize("place", ["_on_training_start", "_on_rollout_start", "_on_step", "_on_training_end", "dump"])
+def test_ctrl_c_works_again_after_training_has_crashed(algorithm, place, request):
     # A shell starts a background job with Ctrl-C ignored.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     before = signal.getsignal(signal.SIGTERM)
-    crash = CountsRollouts()
-    crash._on_step = lambda: 1 / 0
+    model = {"sac": lambda: toy_sac(ToyEnv(length=2)), "a2c": lambda: A2C("MlpPolicy", ToyEnv()), "bc": lambda: tiny("bc")}
+    model, crash, saver = model[algorithm](), CountsRollouts(), ResumableCallback(0, "run")
+    model.set_logger(Logger(None, []))
+    setattr(model.logger if place == "dump" else crash, place, lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        toy_sac("Pendulum-v1").learn(5, [crash, ResumableCallback(0, "run")])
+        model.learn(5, [crash, saver] if place == "_on_training_end" else [saver, crash], log_interval=1)
     with pytest.raises(KeyboardInterrupt):
         signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGTERM) == before

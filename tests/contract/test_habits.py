@@ -126,6 +126,7 @@ def test_final_observations_are_copied_and_shaped(name, terminates):
     model.learn(20, lambda step, _: finals.append(step["infos"][0].get("terminal_observation")) or True)
     np.testing.assert_array_equal(finals[9], np.ones(3), strict=False)
     assert finals[9].shape == (3,)
+    assert type(model.env) is DummyVecEnv and "step_wait" not in vars(model.env)
 
 
 class NoFinalObservation(DummyVecEnv):
