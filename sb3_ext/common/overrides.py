@@ -99,7 +99,7 @@ class Adjustable(BaseAlgorithm):
 
     @classmethod
     def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
-        """The attributes that a saved model lacks. Raises if this class cannot load it."""
+        """The attributes that a saved model lacks, or that replace its own. Raises if this class cannot load it."""
         return {}
 
     @classmethod
@@ -208,14 +208,15 @@ class Adjustable(BaseAlgorithm):
         stand_ins = {name: value for name, value in custom_objects.items() if name in pickled or name not in cls._settings()}
         saved = read_saved_attributes(path, stand_ins)
         _refuse_misspelt(stand_ins.keys() - saved.keys(), cls)
-        lacking = cls._migrate(path, saved)
+        migrated = cls._migrate(path, saved)
         given = {name: value for name, value in custom_objects.items() if name in cls._settings()} | kwargs
         overrides = {name: _cleaned(name, value) for name, value in given.items()}
-        previous, fixed = cls._settings_of(saved | lacking), cls._fixed_settings()
+        previous, fixed = cls._settings_of(saved | migrated), cls._fixed_settings()
         refuse_changes(overrides, previous, fixed)
         early = {_attribute(name): overrides[name] for name in overrides.keys() - fixed - cls._applied_after_build()}
         try:
-            model = super().load(path, env, device, stand_ins, print_system_info, force_reset, **lacking | early)
+            # SB3 refuses a keyword argument that differs from the saved policy_kwargs, unless those are replaced too.
+            model = super().load(path, env, device, stand_ins | migrated, print_system_info, force_reset, **migrated | early)
         except RuntimeError as error:
             if (replaced := stand_ins.keys() & fixed) and "state_dict" in str(error):
                 raise ValueError(f"{min(replaced)} in custom_objects does not fit the saved networks: {error}") from error

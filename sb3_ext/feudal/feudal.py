@@ -5,14 +5,16 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 
 from sb3_ext.common.arguments import arguments_for, require_between, require_integers
 from sb3_ext.common.losses import advantages, approximate_kl
+from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts
-from sb3_ext.feudal import losses
+from sb3_ext.feudal import losses, migrate
 from sb3_ext.feudal.policies import FeudalCnnPolicy, FeudalPolicy, FeudalState
 from sb3_ext.onpolicy.stateful_ppo import Rollout, StatefulPPO
 
@@ -38,7 +40,7 @@ class Feudal(StatefulPPO):
         that this part has a tenth of the deviation of the task's part.
     :param manager_gamma: The manager's discount.
     :param manager_gae_lambda: The manager's ``gae_lambda``. "auto" decays over ``horizon`` steps as the worker's does over
-        one, and None is the worker's.
+        one.
     :param goal_change_coef: What the manager pays for the square of the change that its update makes to the worker's outputs.
     :param batch_size: A minibatch is as many whole environments' ``n_steps`` as fit in it, and at least one.
     """
@@ -49,9 +51,6 @@ class Feudal(StatefulPPO):
         "MultiInputPolicy": FeudalPolicy,
     }
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "horizon")
-    _before_format: ClassVar[dict[int, dict[str, Any]]] = {
-        2: StatefulPPO._before_format[2] | {"manager_gae_lambda": None, "goal_change_coef": 0.0}
-    }
     policy: FeudalPolicy
 
     def __init__(
@@ -62,7 +61,7 @@ class Feudal(StatefulPPO):
         horizon: int = 10,
         intrinsic_coef: float | Literal["auto"] = "auto",
         manager_gamma: float = 0.99,
-        manager_gae_lambda: float | Literal["auto"] | None = "auto",
+        manager_gae_lambda: float | Literal["auto"] = "auto",
         goal_change_coef: float = 5.0,
         learning_rate: ScheduleLike = 1e-3,
         n_steps: int = 256,
@@ -97,8 +96,8 @@ class Feudal(StatefulPPO):
         require_integers(self, 1, "horizon")
         if self.intrinsic_coef != "auto":
             require_between('intrinsic_coef, unless it is "auto",', self.intrinsic_coef, 0, math.inf)
-        if self.manager_gae_lambda not in ("auto", None):
-            require_between('manager_gae_lambda, unless it is "auto" or None,', self.manager_gae_lambda, 0, 1)
+        if self.manager_gae_lambda != "auto":
+            require_between('manager_gae_lambda, unless it is "auto",', self.manager_gae_lambda, 0, 1)
         require_between("goal_change_coef", self.goal_change_coef, 0, math.inf)
         require_between("manager_gamma", self.manager_gamma, 0, 1)
         if self.horizon > self.n_steps:
@@ -106,15 +105,27 @@ class Feudal(StatefulPPO):
 
     def _setup_model(self) -> None:
         self._share_with_policy("horizon")
-        if not hasattr(self, "_sb3_ext_format"):
-            # A loaded model keeps the networks that it was saved with.
-            self.policy_kwargs = {"recurrent_critics": False} | self.policy_kwargs
         super()._setup_model()
 
+    @classmethod
+    def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
+        changes = super()._migrate(path, saved) | {"policy_kwargs": migrate.present_arguments(saved["policy_kwargs"])}
+        if saved.get("manager_gae_lambda", "auto") is None:
+            changes["manager_gae_lambda"] = saved["gae_lambda"]
+        return changes
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+        """As in SB3."""
+        given = load_path_or_dict
+        saved = dict(given if isinstance(given, dict) else load_from_zip_file(given, load_data=False, device=device)[1])
+        if migrate.has_old_critics(weights := saved.get("policy", {}), self.policy):
+            saved["policy"] = migrate.present_weights(weights, self.policy)
+            if "policy.optimizer" in saved:
+                saved["policy.optimizer"] = migrate.present_optimizer(saved["policy.optimizer"], weights, self.policy)
+        super().set_parameters(saved, exact_match, device)
+
     def _manager_lambda(self) -> float:
-        if self.manager_gae_lambda == "auto":
-            return self.gae_lambda ** (1 / self.horizon)
-        return self.gae_lambda if self.manager_gae_lambda is None else self.manager_gae_lambda
+        return self.gae_lambda ** (1 / self.horizon) if self.manager_gae_lambda == "auto" else self.manager_gae_lambda
 
     def train(self) -> None:
         targets = self._targets(self._rollout)
@@ -148,7 +159,7 @@ class Feudal(StatefulPPO):
         coef = losses.intrinsic_weight(task, following) if self.intrinsic_coef == "auto" else self.intrinsic_coef
         self.logger.record("feudal/intrinsic_coef", coef)
         # Each value's errors count as they do in the advantage, or the intrinsic one's would drown the task's in their layers.
-        self._intrinsic_value_weight = coef**2 if self.intrinsic_coef == "auto" else 1.0
+        self._intrinsic_value_weight = coef**2
         worker = task + coef * following
         returns, bonus = estimates + record["values"], rollout.advantage_bonus
         for column in (0, 2):

@@ -1,19 +1,22 @@
 """The manager's and the worker's networks."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.common.utils import get_device
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import require_between, require_booleans, require_integers
-from sb3_ext.feudal import losses
+from sb3_ext.common.arguments import require_between, require_integers
+from sb3_ext.feudal import losses, migrate
 from sb3_ext.onpolicy.recurrence import advance, unroll
 from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, Step
+
+SelfPolicy = TypeVar("SelfPolicy", bound="FeudalPolicy")
 
 
 class FeudalState(NamedTuple):
@@ -55,8 +58,6 @@ class FeudalPolicy(StatefulPolicy):
     :param embedding_dim: k: the size of the goals' embedding, through which alone the worker acts.
     :param lstm_hidden_size: The size of the worker's LSTM, and of the encoding that both levels share.
     :param random_goal_prob: The chance that a goal is replaced by a random one, unless acting deterministically.
-    :param recurrent_critics: The critics also see the LSTMs' outputs and the goals. A new model turns it off: these follow the
-        agent's own actions, and critics that fit them steer it at random for as long as the reward tells it nothing.
     """
 
     def __init__(
@@ -70,15 +71,12 @@ class FeudalPolicy(StatefulPolicy):
         lstm_hidden_size: int = 64,
         random_goal_prob: float = 0.02,
         log_std_init: float = 0.0,
-        recurrent_critics: bool = True,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("net_arch", [64])
         super().__init__(observation_space, action_space, **kwargs)
         self.horizon, self.goal_dim, self.embedding_dim = horizon, goal_dim, embedding_dim
         self.lstm_hidden_size, self.random_goal_prob = lstm_hidden_size, random_goal_prob
-        self.recurrent_critics = recurrent_critics
-        require_booleans(self, "recurrent_critics")
         sizes = ("horizon", "goal_dim", "embedding_dim", "lstm_hidden_size")
         require_integers(self, 1, *sizes)
         require_between("random_goal_prob", random_goal_prob, 0, 1)
@@ -87,37 +85,39 @@ class FeudalPolicy(StatefulPolicy):
         self.manager_space = nn.Sequential(self._mlp(width, goal_dim, 2**0.5, []), nn.ReLU())
         self.manager_lstm = nn.LSTM(goal_dim, goal_dim)
         # Without the LSTMs beneath them, the critics need a layer more of their own.
-        critic_arch = self.net_arch if recurrent_critics else [*self.net_arch, width]
+        critic_arch = [*self.net_arch, width]
         # The critics start at 0, or both levels would chase their noise until the first sparse reward.
-        self.manager_critic = self._mlp(n_features + recurrent_critics * goal_dim, 1, 0, critic_arch)
+        self.manager_critic = self._mlp(n_features, 1, 0, critic_arch)
         self.worker_lstm = nn.LSTM(width, width)
         self.action_embeddings = self._mlp(width, self.n_action_parameters * embedding_dim, 0.1, [])
         self.goal_embedding = nn.Linear(goal_dim, embedding_dim, bias=False)
         nn.init.orthogonal_(self.goal_embedding.weight)
-        self.worker_critic = self._mlp(n_features + recurrent_critics * (width + goal_dim), 2, 0, critic_arch)
+        self.worker_critic = self._mlp(n_features, 2, 0, critic_arch)
         is_box = isinstance(action_space, spaces.Box)
         self.log_std = nn.Parameter(th.full((self.n_action_parameters,), float(log_std_init))) if is_box else None
-        own = {name: getattr(self, name) for name in (*sizes, "random_goal_prob", "recurrent_critics")}
+        own = {name: getattr(self, name) for name in (*sizes, "random_goal_prob")}
         self._finish(lr_schedule, log_std_init=log_std_init, **own)
+
+    @classmethod
+    def load(cls: type[SelfPolicy], path: str, device: th.device | str = "auto") -> SelfPolicy:
+        """As in SB3, for a policy that was saved alone."""
+        saved = th.load(path, map_location=get_device(device), weights_only=False)
+        policy = cls(**migrate.present_arguments(saved["data"]))
+        policy.load_state_dict(migrate.present_weights(saved["state_dict"], policy))
+        return policy.to(get_device(device))
 
     def initial_state(self, n_envs: int) -> State:
         shapes = [(self.horizon, self.goal_dim)] * 4 + [(self.lstm_hidden_size,)] * 2
         return *(th.zeros(n_envs, *s, device=self.device) for s in shapes), th.zeros(n_envs, dtype=th.long, device=self.device)
 
-    def _heads(
-        self, features: Tensor, manager_sum: Tensor, worker_hidden: Tensor, goal_sum: Tensor
-    ) -> tuple[Distribution, Tensor]:
+    def _heads(self, features: Tensor, worker_hidden: Tensor, goal_sum: Tensor) -> tuple[Distribution, Tensor]:
         # The manager learns from its own objective alone, or its goals would be just another hidden layer of the worker.
         goal_mean = goal_sum.detach() / self.horizon
         embeddings = self.action_embeddings(worker_hidden).unflatten(1, (-1, self.embedding_dim))
         parameters = (embeddings * self.goal_embedding(goal_mean)[:, None]).sum(2)
-        workers = managers = features
-        if self.recurrent_critics:
-            workers, managers = (
-                th.cat([features, worker_hidden, goal_mean], 1),
-                th.cat([features, manager_sum / self.horizon], 1),
-            )
-        values = th.cat([self.worker_critic(workers), self.manager_critic(managers)], 1)
+        # The critics see no memory: it follows the agent's own actions, and fitting it steers the agent at random for as long
+        # as the reward tells it nothing.
+        values = th.cat([self.worker_critic(features), self.manager_critic(features)], 1)
         return self.distribution(parameters, self.log_std), values
 
     def step(self, obs: PyTorchObs, state: State, deterministic: bool = False, goal: Tensor | None = None) -> Step:
@@ -137,7 +137,7 @@ class FeudalPolicy(StatefulPolicy):
         goals, worker = _append(last.goals, goal), advance(self.worker_lstm, encoded, last.worker_hidden, last.worker_cell)
 
         goal_sum = goals.sum(1)
-        distribution, values = self._heads(features, manager_sum, worker[0], goal_sum)
+        distribution, values = self._heads(features, worker[0], goal_sum)
         actions = distribution.get_actions(deterministic)
         record = {"log_prob": distribution.log_prob(actions), "value": values[:, 0], "values": values, "age": last.age}
         record |= {"latent": latent, "goal": goal, "own_goal": own_goal, "goal_sum": goal_sum}
@@ -172,7 +172,7 @@ class FeudalPolicy(StatefulPolicy):
             goals = goals if imposed is None else th.where(imposed.any(2, keepdim=True), imposed, goals)
             goal_sums = losses.pooled(first.goals.transpose(0, 1), goals, ages)
         worker_hidden = unroll(self.worker_lstm, encoded, ages, first.worker_hidden[None], first.worker_cell[None])
-        distribution, values = self._heads(features, manager_sum, worker_hidden.flatten(0, 1), goal_sums.flatten(0, 1))
+        distribution, values = self._heads(features, worker_hidden.flatten(0, 1), goal_sums.flatten(0, 1))
         if earlier_sums is None:
             return Outputs(distribution, own_goals, values)
         effect = self._goal_effect(worker_hidden.flatten(0, 1), (goal_sums - earlier_sums).flatten(0, 1))

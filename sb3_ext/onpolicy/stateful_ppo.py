@@ -60,7 +60,6 @@ class StatefulPPO(ExtOnPolicy):
         spaces.MultiDiscrete,
         spaces.MultiBinary,
     )
-    _before_format: ClassVar[dict[int, dict[str, Any]]] = {2: {"target_kl": None, "settling_threshold": 0.0}}
     policy: StatefulPolicy  # type: ignore[assignment]
 
     def __init__(

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from sb3_ext.common.arguments import arguments_for, require_integers
 from sb3_ext.common.losses import at_greedy_action, of_index
+from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch
 from sb3_ext.offpolicy.q_learning import ExtDQN
@@ -72,8 +73,14 @@ class ProgressiveDQN(ExtDQN):
             raise ValueError(f"A new model starts with n_tasks=1, got {n_tasks!r}. Raise it when loading a trained one.")
         self.n_tasks = n_tasks
         super().__init__(**arguments_for(ExtDQN, locals()))
-        # A warm start in the first release overwrote the setting itself, so saved models rely on this copy.
-        self._new_task_eps = self.exploration_initial_eps
+
+    @classmethod
+    def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
+        changes = super()._migrate(path, saved)
+        if saved["_sb3_ext_format"] < 3 and saved["_new_task_eps"] != saved["exploration_initial_eps"]:
+            # A warm start in format 1 held epsilon by overwriting the setting, and kept a copy for the next task.
+            changes |= {"exploration_initial_eps": saved["_new_task_eps"], "_holds_epsilon": True}
+        return changes
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -85,8 +92,6 @@ class ProgressiveDQN(ExtDQN):
                 f"This model has learned {self._n_columns} tasks, so n_tasks can be that or one more, not {self.n_tasks}."
             )
         super()._apply_overrides(previous)
-        if "exploration_initial_eps" in previous:
-            self._new_task_eps = self.exploration_initial_eps
 
     @property
     def _n_columns(self) -> int:
@@ -110,7 +115,7 @@ class ProgressiveDQN(ExtDQN):
         self.batch_norm_stats = get_parameters_by_name(self.q_net, ["running_"])
         self.batch_norm_stats_target = get_parameters_by_name(self.q_net_target, ["running_"])
         self._renew_replay_buffer()
-        self.exploration_rate = self.exploration_initial_eps = self._new_task_eps
+        self.exploration_rate = self.exploration_initial_eps
         self.num_timesteps = self._n_updates = self._n_calls = 0
         self._refilling, self._last_obs, self.ep_info_buffer, self.ep_success_buffer = False, None, None, None
 

@@ -117,16 +117,15 @@ def test_the_manager_pays_for_what_its_new_goals_do_to_the_worker(model):
 
 
 def test_the_manager_looks_further_ahead_than_the_worker():
-    lambdas = [tiny("feudal", gae_lambda=0.125, manager_gae_lambda=given)._manager_lambda() for given in ("auto", None, 0.9)]
-    assert lambdas == pytest.approx([0.5, 0.125, 0.9])
+    lambdas = [tiny("feudal", gae_lambda=0.125, manager_gae_lambda=given)._manager_lambda() for given in ("auto", 0.9)]
+    assert lambdas == pytest.approx([0.5, 0.9])
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
-def test_the_critics_see_the_observation_alone_unless_told_otherwise(recurrent):
-    policy = tiny("feudal", policy_kwargs=dict(recurrent_critics=True) if recurrent else {}).learn(10).policy
+def test_the_critics_see_the_observation_alone():
+    policy = tiny("feudal").learn(10).policy
     first = policy.step(th.ones(1, 3), policy.initial_state(1), True)
-    changed = first.record["values"] != policy.step(th.ones(1, 3), first.state, True).record["values"]
-    assert changed.tolist() == [[recurrent] * 3]
+    assert first.record["values"].all()
+    assert th.equal(first.record["values"], policy.step(th.ones(1, 3), first.state, True).record["values"])
 
 
 def test_the_worker_acts_through_its_goals_alone(model):

@@ -119,7 +119,6 @@ def test_a_whole_entry_learns(algo, env, flags, level):
         ("option_critic", "CartPole-v1", 40_000, 150),
         ("option_ppo", "CartPole-v1", 20_000, 150),
         ("feudal", "CartPole-v1", 20_000, 150),
-        pytest.param("metricrl", "Pendulum-v1", 80_000, -700, marks=pytest.mark.xfail(reason="It has only reached -872.")),
         ("metricrl", "Pendulum-v1", 200_000, -700),
         ("rainbow", "CartPole-v1", 15_000, 100),
         ("pnn", "CartPole-v1", 20_000, 100),

@@ -4,6 +4,7 @@ import importlib
 import json
 import pkgutil
 import shutil
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,12 +13,13 @@ import pytest
 import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from sb3_ext import HMBSAC, MetricRL
+from sb3_ext import HMBSAC, Feudal, MetricRL
 from sb3_ext._moved import MOVED
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.checkpoint import warm_start
 from sb3_ext.demonstrations import load_demonstrations
 from sb3_ext.experiments.results import read_results
+from sb3_ext.feudal import FeudalPolicy
 from sb3_ext.hmbsac.policies import HMBSACPolicy
 from tests.algorithms import CONTRACTS, inputs, tiny
 from tests.stored.make import FOLDER, FOLDER_2, observations
@@ -38,6 +40,8 @@ def test_a_model_acts_as_it_did_and_trains_on(file):
     env = gym.make(CONTRACTS[name].env)
     model = ALGORITHMS[name].cls.load(FOLDER / file, env, "cpu", **inputs(name, env))
     saved, loaded = load_from_zip_file(FOLDER / file, device="cpu")[1]["policy"], model.policy.state_dict()
+    if name == "feudal":
+        saved, loaded = ({key: weights[key] for key in weights if "critic" not in key} for weights in (saved, loaded))
     th.testing.assert_close({key: loaded[key] for key in loaded if key in saved or "tried_actor" not in key}, saved)
     assert_acts_as(model, file)
     before = snapshot(model)
@@ -52,10 +56,47 @@ def test_a_model_based_agent_keeps_its_method_and_defaults_through_another_save(
     assert_acts_as(model, "hmbsac_defaults")
 
 
-def test_the_hierarchical_agents_keep_their_settings():
-    feudal, options = (ALGORITHMS[name].cls.load(FOLDER / name) for name in ("feudal", "option_ppo"))
-    assert (feudal.intrinsic_coef, feudal.manager_gae_lambda, feudal.policy.recurrent_critics) == (0.1, None, True)
-    assert [(model.target_kl, model.settling_threshold) for model in (feudal, options)] == [(None, 0)] * 2
+@pytest.mark.parametrize("name", ["feudal", "option_ppo"])
+def test_a_hierarchical_agent_gets_todays_values_for_the_settings_it_lacks(name):
+    old, new = ALGORITHMS[name].cls.load(FOLDER / name), tiny(name)
+    for setting in {"target_kl", "settling_threshold", "manager_gae_lambda", "goal_change_coef"} & vars(new).keys():
+        assert getattr(old, setting) == getattr(new, setting)
+
+
+@pytest.mark.parametrize("file", ["feudal", "../v2/feudal_recurrent"])
+def test_feudals_recurrent_critics_start_afresh_and_all_else_is_kept(file):
+    Feudal.load(FOLDER / file).save("again")
+    model, saved = Feudal.load("again", gym.make("Pendulum-v1")), load_from_zip_file(FOLDER / file, device="cpu")[1]
+    assert_acts_as(model, file)
+    names = [name for name, _ in model.policy.named_parameters() if name in saved["policy"]]
+    for name, moments in zip(names, saved["policy.optimizer"]["state"].values(), strict=True):
+        now = model.policy.optimizer.state.get(model.policy.get_parameter(name), {})
+        th.testing.assert_close(now, {} if "critic" in name else moments)
+    assert not model.policy.worker_critic[-1].weight.any() and model.learn(10).policy.worker_critic[-1].weight.any()
+
+
+def test_feudals_critics_without_memory_are_kept():
+    model = Feudal.load(FOLDER_2 / "feudal_plain")
+    assert_acts_as(model, "../v2/feudal_plain")
+    th.testing.assert_close(
+        model.policy.state_dict(), load_from_zip_file(FOLDER_2 / "feudal_plain", device="cpu")[1]["policy"]
+    )
+
+
+def test_feudals_policy_saved_alone_and_its_managers_lambda():
+    assert_acts_as(FeudalPolicy.load(FOLDER_2 / "feudal_recurrent.pth", "cpu"), "../v2/feudal_recurrent")
+    assert Feudal.load(FOLDER_2 / "feudal_recurrent")._manager_lambda() == 0.8
+
+
+def test_a_progressive_network_that_was_warm_started_explores_only_on_a_new_task():
+    as_it_left_them = {"exploration_initial_eps": 0.05, "_new_task_eps": 0.9}
+    with zipfile.ZipFile(FOLDER / "pnn.zip") as old, zipfile.ZipFile("warm.zip", "w") as warm:
+        for name in old.namelist():
+            warm.writestr(name, json.dumps(json.loads(old.read(name)) | as_it_left_them) if name == "data" else old.read(name))
+    model = ALGORITHMS["pnn"].cls.load("warm", gym.make(CONTRACTS["pnn"].env))
+    assert model.exploration_schedule(1.0) == model.exploration_final_eps
+    model.add_task(CONTRACTS["pnn"].env)
+    assert model.learn(0).exploration_schedule(1.0) == 0.9
 
 
 def test_a_policy_saved_alone_acts_as_it_did():
