@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -42,11 +42,15 @@ def _capture_copy(env: gym.Env, in_worker: bool) -> dict[str, Any]:
     }
 
 
-def _restore_copy(env: gym.Env, state: dict[str, Any]) -> None:
-    for layer, saved in reversed(list(zip(_layers(env), state["layers"], strict=True))):
-        restore_layer(layer, saved)
+def _restore_layers(layers: Iterable[Any], states: list[dict[str, Any]]) -> set[str]:
+    return {saved["name"] for layer, saved in zip(layers, states, strict=True) if not restore_layer(layer, saved)}
+
+
+def _restore_copy(env: gym.Env, state: dict[str, Any]) -> set[str]:
+    missing = _restore_layers(reversed(list(_layers(env))), state["layers"][::-1])
     if state["generators"] is not None:
         restore_generators(state["generators"])
+    return missing
 
 
 def _restore_monitors(outermost: Any, states: list[dict[str, Any]]) -> None:
@@ -83,7 +87,7 @@ def _earlier_copies(base: VecEnv) -> list[dict[str, Any]]:
 
 
 def capture_env(env: VecEnv, after_failure: bool = False) -> dict[str, Any]:
-    """Everything that can be captured. ``missing`` names the layers whose state is not all there.
+    """Everything that can be captured.
 
     :param after_failure: The environments may be broken, and will be reset when the run resumes.
     """
@@ -98,12 +102,14 @@ def capture_env(env: VecEnv, after_failure: bool = False) -> dict[str, Any]:
         state["pending_reset"] = base._seeds, base._options
     else:
         state["wrappers"].append(capture_layer(base))
-    layers = state["wrappers"] + [layer for copy in state["copies"] for layer in copy["layers"]]
-    return state | {"missing": sorted({layer["name"] for layer in layers if not layer["exact"]})}
+    return state
 
 
-def restore_env(env: VecEnv, state: dict[str, Any]) -> None:
-    """Put a newly built environment into a captured state. No file is touched: ``restore_records`` does that."""
+def restore_env(env: VecEnv, state: dict[str, Any]) -> list[str]:
+    """Put a newly built environment into a captured state, and name the layers whose state is not all there.
+
+    No file is touched: ``restore_records`` does that.
+    """
     *wrappers, base = _layers(env)
     has_copies = isinstance(base, DummyVecEnv | SubprocVecEnv)
     outer = wrappers if has_copies else [*wrappers, base]
@@ -115,13 +121,13 @@ def restore_env(env: VecEnv, state: dict[str, Any]) -> None:
             f"{built[:2]}. Resume with the same environment, or warm-start on a changed one."
         )
     env.reset()
-    for layer, layer_state in zip(outer, state["wrappers"], strict=True):
-        restore_layer(layer, layer_state)
+    missing = _restore_layers(outer, state["wrappers"])
     for index, copy in enumerate(state["copies"]):
-        base.env_method("_sb3_ext_apply", _restore_copy, copy, indices=index)
+        missing |= base.env_method("_sb3_ext_apply", _restore_copy, copy, indices=index)[0]
     if has_copies:
         base._seeds, base._options = state["pending_reset"]
         _remember(base, state["copies"])
+    return sorted(missing)
 
 
 def restore_records(env: VecEnv, state: dict[str, Any]) -> None:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor
 
 from sb3_ext.checkpoint.array_views import is_mujoco_object, mark_views, set_attributes
 from sb3_ext.checkpoint.plain import has_protocol, is_plain
+from sb3_ext.checkpoint.simulators import capture_physics, restore_physics, simulator_of
 
 # Tasks known to keep all their state in attributes. Any other may hold a handle to a simulator that looks like a number.
 _KNOWN_TASKS = (
@@ -27,11 +27,6 @@ _NOT_STATE = {
     *("metadata", "_metadata", "render_mode", "fullpath", "results_writer", "t_start"),
     *("screen", "clock", "surf", "window", "window_surface", "mujoco_renderer"),
 }
-# Tasks read these before they step, and MuJoCo leaves them one substep behind the state that would recompute them.
-_LAGGING_FIELDS = (
-    *("xpos", "xquat", "xmat", "xipos", "ximat", "site_xpos", "site_xmat", "geom_xpos", "geom_xmat", "subtree_com"),
-    *("sensordata", "qacc", "cvel", "cinert", "cfrc_ext", "actuator_force", "qfrc_actuator"),
-)
 
 
 def layer_name(layer: Any) -> str:
@@ -50,6 +45,9 @@ def capture_layer(layer: Any) -> dict[str, Any]:
         if isinstance(layer, gym.Env):
             state["attributes"] = {name: value for name, value in vars(layer).items() if name.startswith("_np_random")}
         return state | {"exact": True, "own": layer.get_checkpoint_state()}
+    if (simulator := simulator_of(layer)) is not None:
+        captured = simulator.capture(layer)
+        return state | {"exact": captured is not None, "simulator": captured}
     is_known = any(f"{cls.__module__}.".startswith(_KNOWN_TASKS) for cls in type(layer).__mro__)
     if not is_known and not isinstance(layer, gym.Wrapper | VecEnvWrapper):
         return state | {"exact": False}
@@ -61,7 +59,7 @@ def capture_layer(layer: Any) -> dict[str, Any]:
         if name not in _NOT_STATE and not callable(value) and not is_mujoco_object(value)
     }
     if _is_mujoco(layer):
-        state["physics"] = _capture_physics(layer.model, layer.data)
+        state["physics"] = capture_physics(layer.model, layer.data)
     if isinstance(layer, Monitor | VecMonitor):
         writer = layer.results_writer
         state["monitor"] = time.time() - layer.t_start, writer and Path(writer.file_handler.name).read_bytes()
@@ -69,12 +67,16 @@ def capture_layer(layer: Any) -> dict[str, Any]:
     return state | {"exact": len(state["attributes"]) == len(attributes)}
 
 
-def restore_layer(layer: Any, state: dict[str, Any]) -> None:
+def restore_layer(layer: Any, state: dict[str, Any]) -> bool:
+    """Returns whether the layer is now exactly as it was."""
     set_attributes(layer, state["attributes"])
     if "own" in state:
         layer.set_checkpoint_state(state["own"])
     if "physics" in state:
-        _restore_physics(layer.model, layer.data, state["physics"])
+        restore_physics(layer.model, layer.data, state["physics"])
+    if state.get("simulator") is not None and (simulator := simulator_of(layer)) is not None:
+        return simulator.restore(layer, state["simulator"])
+    return state["exact"]
 
 
 def restore_monitor(layer: Any, state: dict[str, Any]) -> None:
@@ -92,20 +94,3 @@ def restore_monitor(layer: Any, state: dict[str, Any]) -> None:
             file.truncate()
             file.buffer.write(rows)
             file.flush()
-
-
-def _capture_physics(model: Any, data: Any) -> dict[str, np.ndarray]:
-    import mujoco
-
-    signature = mujoco.mjtState.mjSTATE_INTEGRATION
-    integration = np.empty(mujoco.mj_stateSize(model, signature))
-    mujoco.mj_getState(model, data, integration, signature)
-    return {"integration": integration} | {name: getattr(data, name).copy() for name in _LAGGING_FIELDS}
-
-
-def _restore_physics(model: Any, data: Any, state: dict[str, np.ndarray]) -> None:
-    import mujoco
-
-    mujoco.mj_setState(model, data, state["integration"], mujoco.mjtState.mjSTATE_INTEGRATION)
-    for name in state.keys() - {"integration"}:
-        getattr(data, name)[:] = state[name]

@@ -88,7 +88,7 @@ def restore_model(
     if not state.get("safeguarded", True):
         # The stock class ran its schedules over the whole count, whatever an earlier run had left in these.
         model._schedule_start, model._schedule_horizon, model._restarts_schedules = 0, model._total_timesteps, False
-    restore_env(model.env, state["env"])
+    missing = restore_env(model.env, state["env"])
     for name, tensors in loose_tensors(model).items():
         for tensor, saved in zip(tensors, state["tensors"][name], strict=True):
             tensor.data = saved.to(tensor.device)
@@ -98,13 +98,13 @@ def restore_model(
         model._refilling = state["refilling"]
     if state["own"] is not None:
         model.set_checkpoint_state(state["own"])
-    if state["env"]["missing"]:
+    if missing:
         warnings.warn(
-            f"The resume is not bit-exact: the state of {', '.join(state['env']['missing'])} could not be captured, so the "
+            f"The resume is not bit-exact: the state of {', '.join(missing)} could not be captured, so the "
             "environment is reset. Define get_checkpoint_state and set_checkpoint_state there to make it exact.",
             stacklevel=3,
         )
-    if state["env"]["missing"] or state["cut_short"]:
+    if missing or state["cut_short"]:
         # ``learn`` then closes the cut episode and resets. The first seed would replay the run's first episodes.
         model._last_obs = None
         model.env.seed(None if model.seed is None else (model.seed + model.num_timesteps) % 2**32)

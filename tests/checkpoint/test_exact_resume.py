@@ -149,8 +149,7 @@ def test_environment_state(env_id):
     for action in actions[:17]:
         first.step(action)
     state = capture_env(first)
-    assert state["missing"] == []
-    restore_env(second, pickle.loads(pickle.dumps(state)))
+    assert restore_env(second, pickle.loads(pickle.dumps(state))) == []
     for action in actions[17:]:
         np.testing.assert_equal(second.step(action)[:3], first.step(action)[:3])
 
@@ -182,8 +181,7 @@ def test_views_of_arrays_go_on_moving():
     first.reset()
     first.step(push)
     state = pickle.loads(pickle.dumps(capture_env(first)))
-    assert state["missing"] == []
-    restore_env(second, state)
+    assert restore_env(second, state) == []
     np.testing.assert_array_equal(second.step(push)[0], first.step(push)[0])
 
 
