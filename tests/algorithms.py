@@ -197,4 +197,4 @@ def tiny_flags(name, **overrides):
     """The Zoo's flags for the same."""
     contract = CONTRACTS[name]
     hyperparams = [f"{key}:{value!r}" for key, value in (contract.tiny | dict(n_envs=1) | overrides).items()]
-    return ["--algo", name, "--env", contract.env, "--seed", "0", "--hyperparams", *hyperparams]
+    return ["--algo", name, "--env", contract.env, "--seed", "0", "--eval-episodes", "1", "--hyperparams", *hyperparams]

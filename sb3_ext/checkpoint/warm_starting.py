@@ -1,6 +1,7 @@
 """Takes a trained model, ours or stock, into a new run."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,7 +75,16 @@ def model_places(model_path: str | Path) -> list[Path]:
 
 def saved_beside(model_path: str | Path, kind: str) -> Path | None:
     """The "replay_buffer" or "vecnormalize" file that the Zoo or ``CheckpointCallback`` saved with a model."""
-    return next((file for place in model_places(model_path) for file in _candidates(place, kind) if file.is_file()), None)
+    places = model_places(model_path)
+    found = next((file for place in places for file in _candidates(place, kind) if file.is_file()), None)
+    if (
+        found
+        and found.name == "vecnormalize.pkl"
+        and places[-1].stem == "best_model"
+        and found.with_name("args.yml").is_file()
+    ):
+        warnings.warn(f"{model_path} has no statistics of its own, so those of its run's last save are used.", stacklevel=2)
+    return found
 
 
 def _candidates(model_path: Path, kind: str) -> list[Path]:
@@ -83,7 +93,8 @@ def _candidates(model_path: Path, kind: str) -> list[Path]:
         # The run's final files belong to a later model than this one.
         return [folder / f"{early[1]}_{kind}_{early[2]}.pkl"]
     zoo_configs = sorted(folder.glob("*/args.yml")) if name == "best_model" else [folder / name / "args.yml"]
-    return [folder / f"{kind}.pkl", *(config.with_name(f"{kind}.pkl") for config in zoo_configs)]
+    of_run = [config.with_name(f"{kind}.pkl") for config in zoo_configs]
+    return [folder / f"{name}_{kind}.pkl", folder / f"{kind}.pkl", *of_run]
 
 
 def _chosen(choice: str | Path | bool, model_path: str | Path, kind: str) -> Path | None:

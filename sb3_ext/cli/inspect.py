@@ -7,8 +7,8 @@ from typing import Any
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a model saved by one of this package's algorithms")
-    parser.add_argument("--env", help="environment ID; a Zoo run's wrappers and statistics are applied")
+    parser.add_argument("model", type=Path, help="a Zoo run's folder, or a model saved by one of this package's algorithms")
+    parser.add_argument("--env", help="environment ID (default: the run's); a Zoo run's wrappers and statistics are applied")
     parser.add_argument("--out", type=Path, required=True, help="folder for the figures")
     parser.add_argument("--episodes", type=int, default=5, help="fresh episodes to judge by (default: 5)")
     parser.add_argument("--feature-names", nargs="+", metavar="NAME", help="one for each number in an observation")
@@ -23,11 +23,15 @@ def run(args: argparse.Namespace) -> None:
     from sb3_ext._registry import ALGORITHMS
     from sb3_ext.common.saved_models import read_saved_attributes
     from sb3_ext.viewing import ViewOptions
+    from sb3_ext.zoo.saved_runs import belongs_to_run, find_model
 
     if args.episodes < 1:
         raise ValueError(f"--episodes must be at least 1, got {args.episodes}")
     for module in args.gym_packages:
         pkgutil.resolve_name(module)
+    if belongs_to_run(args.model):
+        args.model, flags = find_model(args.model)
+        args.env = args.env or flags["env"]
     saved_by = read_saved_attributes(args.model).get("_sb3_ext_class")
     row = next((row for row in ALGORITHMS.values() if row.class_name == saved_by), None)
     if row is None:

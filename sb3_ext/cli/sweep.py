@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     log_folder, sweep_folder = (args.log_folder or Path("logs", args.file.stem)).absolute(), args.file.absolute().parent
     all_jobs = read_jobs(args.file)
     for job in all_jobs:
-        jobs.check_unchanged(job, log_folder)
+        jobs.check_unchanged(job, log_folder, sweep_folder)
     todo = [job for job in all_jobs if not jobs.is_finished(job, log_folder)]
     print(f"{len(all_jobs)} runs, of which {len(all_jobs) - len(todo)} are finished")
     if args.dry_run:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.run_summary import read_summary
-from sb3_ext.experiments.sweep_file import JOB_NAME, Job
+from sb3_ext.experiments.job_entries import entries_behind, file_behind
+from sb3_ext.experiments.sweep_file import JOB_FORMAT, JOB_NAME, Job
 
 OUTPUT_NAME = "output.txt"
 DEFAULT_SAVE_FREQ = 10_000
@@ -28,23 +29,30 @@ def has_checkpoint(job: Job, log_folder: Path) -> bool:
     return any(run_folder(job, log_folder).glob("checkpoints/*.ckpt"))
 
 
-def check_unchanged(job: Job, log_folder: Path) -> None:
+def check_unchanged(job: Job, log_folder: Path, sweep_folder: Path) -> None:
     """Refuse to pass off a run made with other settings as this job."""
     path = log_folder / job.name / JOB_NAME
     started = has_checkpoint(job, log_folder) or is_finished(job, log_folder)
-    if started and path.is_file() and json.loads(path.read_bytes()) != job.description():
-        raise ValueError(
-            f"{path.parent} was run with other settings. Delete it, rename the variant or use another log folder."
-        )
+    if not (started and path.is_file()):
+        return
+    stored, advice = json.loads(path.read_bytes()), "Delete it, rename the variant or use another log folder."
+    if stored["format"] > JOB_FORMAT:
+        raise ValueError(f"{path} has format {stored['format']}: upgrade sb3-ext to read it.")
+    if any(stored[name] != value for name, value in job.description().items() if name != "format"):
+        raise ValueError(f"{path.parent} was run with other settings. {advice}")
+    # Format 1 did not keep them.
+    if "entries" in stored and stored["entries"] != entries_behind(job, sweep_folder):
+        file = file_behind(job, sweep_folder)
+        raise ValueError(f"{path.parent} was run with other settings: {file} has changed since. {advice}")
 
 
 def command(job: Job, log_folder: Path, sweep_folder: Path) -> list[str]:
     """Prepare the job's folder, and return the arguments of ``sb3-ext`` that start or resume it."""
     folder = log_folder / job.name
-    with atomic_write(folder / JOB_NAME) as file:
-        file.write(json.dumps(job.description(), indent=1).encode())
     if has_checkpoint(job, log_folder):
         return ["resume", str(run_folder(job, log_folder))]
+    with atomic_write(folder / JOB_NAME) as file:
+        file.write(json.dumps(job.description() | {"entries": entries_behind(job, sweep_folder)}, indent=1).encode())
     # Killed before its first checkpoint, which comes before its first step: there is nothing in it to keep.
     shutil.rmtree(run_folder(job, log_folder), ignore_errors=True)
     defaults = ["--save-freq", str(DEFAULT_SAVE_FREQ), "--num-threads", "1", "--verbose", "0"]

@@ -5,13 +5,13 @@ import os
 import warnings
 import zipfile
 from collections import defaultdict
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from sb3_ext.common.files import atomic_write
-from sb3_ext.common.run_summary import read_summary
+from sb3_ext.common.run_summary import SUMMARY_NAME, read_summary
 from sb3_ext.experiments.run_settings import Settings, distinctions, read_settings
 from sb3_ext.experiments.sweep_file import JOB_NAME
 
@@ -31,6 +31,8 @@ class Result:
     returns: list[float]
     lengths: list[float] | None = None
     successes: list[float] | None = None
+    # Whether the last evaluation is known to be that of the final model. It is not stored.
+    is_to_end: bool = field(default=False, compare=False)
 
     @property
     def label(self) -> str:
@@ -57,11 +59,23 @@ def read_results(path: Path, *more: Path) -> list[Result]:
         for result, settings in runs:
             if result not in earlier.get((result.env, result.label), ()):
                 alike[result.env, result.label].append((result, settings))
-    return [
+    labelled = [
         replace(result, variant=f"{result.variant} {label}".strip())
         for found in alike.values()
         for (result, _), label in zip(found, distinctions([settings for _, settings in found]), strict=True)
     ]
+    groups = grouped(labelled)
+    return [_held(result, groups[result.env][result.label]) for result in labelled]
+
+
+def _held(result: Result, alike: list[Result]) -> Result:
+    """A run that ended before its fellows, as BC's do, keeps its final score at their later evaluations."""
+    later = sorted({step for run in alike for step in run.timesteps if step > result.timesteps[-1]})
+    if not (result.is_to_end and later):
+        return result
+    curves = {name: getattr(result, name) for name in ("returns", "lengths", "successes")}
+    held = {name: curve and curve + curve[-1:] * len(later) for name, curve in curves.items()}
+    return replace(result, timesteps=result.timesteps + later, **held)
 
 
 def _read_folder(path: Path, seen: set[Path]) -> list[tuple[Result, Settings]]:
@@ -70,7 +84,9 @@ def _read_folder(path: Path, seen: set[Path]) -> list[tuple[Result, Settings]]:
     seen.update(folder.resolve() for folder in new)
     found = [run for folder in new if (run := _read_run(folder)) is not None]
     if not found and len(new) == len(folders):
-        raise ValueError(f"{path} holds no finished run with an evaluations.npz. Train with --eval-freq to get one.")
+        raise ValueError(
+            f"{path} holds no finished run with an evaluations.npz. Train without a negative --eval-freq to get one."
+        )
     return found
 
 
@@ -104,7 +120,7 @@ def _run_folders(root: Path) -> list[Path]:
         seen.add(real)
         # A real folder goes before a link to it, whose name may not be the Zoo's.
         children.sort(key=lambda child: os.path.islink(os.path.join(folder, child)))
-        if "evaluations.npz" in files:
+        if "evaluations.npz" in files or (SUMMARY_NAME in files and any(Path(folder).glob("*/args.yml"))):
             found.append(Path(real if os.path.islink(folder) else folder))
     return sorted(found)
 
@@ -121,6 +137,9 @@ def _read_run(folder: Path) -> tuple[Result, Settings] | None:
             warnings.warn(f"{folder} is not finished, and is left out.", stacklevel=2)
             return None
         summary = {"env": models[0].stem, "algo": folder.parent.name, "seed": None, "seconds": None}
+    if not (folder / "evaluations.npz").is_file():
+        warnings.warn(f"{folder} was never evaluated, and is left out.", stacklevel=2)
+        return None
     job = folder.parent.parent / JOB_NAME
     try:
         with np.load(folder / "evaluations.npz") as evaluations:
@@ -133,12 +152,14 @@ def _read_run(folder: Path) -> tuple[Result, Settings] | None:
         raise ValueError(f"{folder / 'evaluations.npz'} is damaged: {error}") from error
     variant = json.loads(job.read_bytes())["variant"] if job.is_file() else ""
     result = Result(summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns, *others)
-    return result, read_settings(folder, summary)
+    is_to_end = "total_timesteps" in summary and timesteps[-1] == summary["num_timesteps"]
+    return replace(result, is_to_end=is_to_end), read_settings(folder, summary)
 
 
 def write_results(results: list[Result], path: Path) -> None:
     # A run to a line, so that a new measurement is a small diff.
-    lines = ",\n".join(json.dumps(asdict(result)) for result in results)
+    runs = [{name: value for name, value in asdict(result).items() if name != "is_to_end"} for result in results]
+    lines = ",\n".join(map(json.dumps, runs))
     with atomic_write(path) as file:
         file.write(f'{{"format": {RESULTS_FORMAT}, "runs": [\n{lines}\n]}}\n'.encode())
 

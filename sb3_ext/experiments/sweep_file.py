@@ -11,7 +11,7 @@ from typing import Any
 from sb3_ext.common.arguments import refuse_unknown
 from sb3_ext.common.yaml_files import read_mapping, whole_number
 
-JOB_FORMAT = 1
+JOB_FORMAT = 2
 JOB_NAME = "job.json"
 MAX_JOBS = 10_000
 

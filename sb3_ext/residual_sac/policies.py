@@ -39,7 +39,8 @@ class ResidualActor(Actor):
         return self.scaled(self.base(self.statistics.unnormalize(seen)))
 
     def scaled(self, actions: np.ndarray) -> Tensor:
-        return th.as_tensor(self.scale_action(actions), dtype=th.float32, device=self.device).flatten(1).clamp(-1, 1)
+        scaled = th.as_tensor(self.scale_action(actions), dtype=th.float32, device=self.device)
+        return scaled.reshape(len(scaled), -1).clamp(-1, 1)
 
     def _traced_base_action(self, obs: PyTorchObs) -> Tensor:
         base, space = self.base.function, self.action_space
@@ -50,7 +51,7 @@ class ResidualActor(Actor):
         seen = normalize(base.statistics, normalize(self.statistics, obs, inverse=True))
         actions = env_actions(base.policy, base.policy.requires_grad_(False)._predict(seen, deterministic=True))
         low, high = (th.tensor(bound, dtype=th.float32) for bound in (space.low, space.high))
-        return (2 * (actions - low) / (high - low) - 1).flatten(1).clamp(-1, 1)
+        return (2 * (actions - low) / (high - low) - 1).unsqueeze(-1).flatten(1).clamp(-1, 1)
 
     def _whole(self, obs: PyTorchObs, correction: Tensor) -> Tensor:
         return (self.base_action(obs) + self.residual_scale * correction).clamp(-1, 1)

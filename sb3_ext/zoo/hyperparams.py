@@ -28,8 +28,8 @@ def locate(config: str) -> str:
     return str(recipes[config])
 
 
-def read_entry(path: str, env_id: str, is_atari: bool) -> dict[str, Any]:
-    """The entry that the Zoo would take: the environment's, else "atari" or "default"."""
+def read_entry(path: str, env_id: str, is_atari: bool) -> tuple[str, dict[str, Any]]:
+    """The name and the content of the environment's entry, else of "atari" for such a game, else of "default"."""
     entries = read_mapping(path, used=())
     name = env_id if env_id in entries else "atari" if is_atari else "default"
     # Falling back to the default would hide that the entry meant for this run is not being read.
@@ -40,7 +40,7 @@ def read_entry(path: str, env_id: str, is_atari: bool) -> dict[str, Any]:
     if not isinstance(entry, dict):
         raise ValueError(f"{path} has no hyperparameters under {env_id!r} or {name!r}.")
     print(f"Loading hyperparameters from: {path} ({name})")
-    return entry
+    return name, entry
 
 
 def checked(hyperparams: dict[str, Any], cls: type) -> dict[str, Any]:

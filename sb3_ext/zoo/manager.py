@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import gymnasium as gym
 from rl_zoo3.exp_manager import ExperimentManager, get_latest_run_id
 from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -27,8 +28,9 @@ from sb3_ext.common.safeguards import safeguarded
 from sb3_ext.common.saved_models import saved_class
 from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.threads import training_threads
-from sb3_ext.zoo import stock_extras
+from sb3_ext.zoo import evaluation, spaces, stock_extras
 from sb3_ext.zoo.hyperparams import checked, locate, read_entry
+from sb3_ext.zoo.patches import is_ours
 from sb3_ext.zoo.saved_runs import params_folder_of, saved_settings
 from sb3_ext.zoo.tracking import tracked_run_id
 
@@ -46,7 +48,7 @@ class ResumableManager(ExperimentManager):
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         self._arguments = deepcopy(arguments)
         super().__init__(*args, **kwargs)
-        if arguments.get("config") is None and self.algo in ALGORITHMS:
+        if arguments.get("config") is None and is_ours(self.algo):
             self.config = str(ALGORITHMS[self.algo].hyperparams)
         self.config = locate(self.config)
         if self.vec_env_class is SubprocVecEnv and len(os.fsencode(tempfile.gettempdir())) > MAX_SOCKET_FOLDER:
@@ -54,11 +56,17 @@ class ResumableManager(ExperimentManager):
         self._new_folder: Path | None = None
         self._envs: list[VecEnv] = []
         self._uuid = arguments.get("uuid_str", "")
+        self._picks_eval_freq = "eval_freq" not in arguments or evaluation.is_zoos_default(self.eval_freq)
+        self._episode_limit: int | None = None
+        # The settings that one of our default entries leaves to the task's spaces.
+        self._to_fit: set[str] = set()
+        self._building = contextlib.ExitStack()
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         result = None
         try:
-            built = super().setup_experiment()
+            with self._building:
+                built = super().setup_experiment()
             if built is not None:
                 self._prepare(built[0])
             result = built
@@ -75,7 +83,12 @@ class ResumableManager(ExperimentManager):
         return ResumableCallback(*args, **kwargs)
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
-        env = super().create_envs(n_envs, eval_env, no_log)
+        wrapper = self.env_wrapper
+        self.env_wrapper = lambda env: spaces.require_arrays(env if wrapper is None else wrapper(env))
+        try:
+            env = super().create_envs(n_envs, eval_env, no_log)
+        finally:
+            self.env_wrapper = wrapper
         if not (eval_env or no_log):
             self._envs.append(env)
         return env
@@ -108,6 +121,10 @@ class ResumableManager(ExperimentManager):
         if self.env_kwargs and "env_kwargs" in hyperparams:
             hyperparams["env_kwargs"] = self.env_kwargs
         self._hyperparams_as_read = deepcopy(hyperparams)
+        if gym.spec(self.env_name.gym_id).max_episode_steps is None and not self._is_atari:
+            self._episode_limit = max(
+                self.n_timesteps if self.n_timesteps > 0 else hyperparams["n_timesteps"], evaluation.MIN_EPISODE_LIMIT
+            )
         return hyperparams, OrderedDict(sorted(deepcopy(hyperparams).items()))
 
     def _starts_from_clone(self) -> bool:
@@ -120,9 +137,12 @@ class ResumableManager(ExperimentManager):
         if first_run is not None and self._arguments.get("config") is None and (first_run / "config.yml").is_file():
             print(f"Keeping the hyperparameters and environment arguments of {first_run.parent}")
             hyperparams, env_kwargs = saved_settings(first_run)
-            self.env_kwargs = self.args.env_kwargs = env_kwargs | self.env_kwargs
+            new = (self.custom_hyperparams or {}).get("env_kwargs") or {}
+            self.env_kwargs = self.args.env_kwargs = env_kwargs | new | self.env_kwargs
         elif self.config.lower().endswith((".yml", ".yaml")):
-            hyperparams = read_entry(self.config, self.env_name.gym_id, self._is_atari)
+            name, hyperparams = read_entry(self.config, self.env_name.gym_id, self._is_atari)
+            if name == "default" and is_ours(self.algo) and ALGORITHMS[self.algo].hyperparams.samefile(self.config):
+                self._to_fit = {"policy", "normalize", "buffer_size", "n_steps"} - (self.custom_hyperparams or {}).keys()
         else:
             return super().read_hyperparameters()[0]
         if self.storage and self.study_name and self.trial_id is not None:
@@ -136,6 +156,23 @@ class ResumableManager(ExperimentManager):
         stock_extras.allow_random_goals(hyperparams)
         return hyperparams, env_wrapper, [*callbacks, *own_callbacks], vec_env_wrapper
 
+    def _preprocess_action_noise(
+        self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
+    ) -> dict[str, Any]:
+        """The Zoo calls this between building the environment and building the model."""
+        self._building.enter_context(spaces.advising(env.observation_space, env.action_space))
+        fitted = spaces.fitting_settings(ALGOS[self.algo], env.observation_space) if self._to_fit else {}
+        fitted = {name: value for name, value in fitted.items() if name in self._to_fit}
+        hyperparams |= fitted
+        if "normalize" in self._to_fit & saved_hyperparams.keys():
+            fitted["normalize"] = self.normalize and (spaces.fitting_normalization(env.observation_space) or True)
+        for record in (saved_hyperparams, self._hyperparams_as_read):
+            record.update(deepcopy(fitted))
+        if env.action_space.shape == () and "noise_type" not in hyperparams:
+            # The Zoo would look for the length of its first axis.
+            return hyperparams
+        return super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
+
     @staticmethod
     def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
         for name in ("learning_rate", "clip_range", "clip_range_vf", "delta_std"):
@@ -146,6 +183,10 @@ class ResumableManager(ExperimentManager):
     def create_callbacks(self) -> None:
         # The Zoo would evaluate without the env_kwargs of the YAML entry.
         self.eval_env_kwargs = self._eval_env_kwargs_args or self.env_kwargs
+        if self._episode_limit is not None:
+            self.eval_env_kwargs = {"max_episode_steps": self._episode_limit} | self.eval_env_kwargs
+        if self._picks_eval_freq:
+            self.eval_freq = evaluation.default_eval_freq(self.algo, int(self.n_timesteps))
         if self.save_freq >= 0:
             self._saver = self._new_saver(self.save_freq, self.save_path)
         else:
@@ -155,16 +196,32 @@ class ResumableManager(ExperimentManager):
             "arguments": self._arguments,
             "hyperparams": self._hyperparams_as_read,
             "env_kwargs": self.env_kwargs,
+            "episode_limit": self._episode_limit,
             "tracked_run": tracked_run_id(self.args),
         }
         super().create_callbacks()
         for callback in self.callbacks:
             if isinstance(callback, CheckpointCallback):
                 callback.save_vecnormalize = True
+        ending: dict[str, Any] = {
+            "replace_last": self.algo == "bc",
+            "episode_limit": self._episode_limit,
+            "has_lives": self._is_atari,
+        }
+        if self.optimize_hyperparameters:
+            # Each trial builds its callbacks from these names.
+            named = self.specified_callbacks or []
+            ours = {f"{evaluation.__name__}.CompleteEvaluations": ending}
+            self.specified_callbacks = [*(named if isinstance(named, list) else [named]), ours]
+        elif self.eval_freq > 0:
+            self.callbacks.append(evaluation.CompleteEvaluations(**ending))
         # The Zoo ends the first callback by hand, even after an error, so that must not be the one that saves.
         self.callbacks = [*(self.callbacks or [ConvertCallback(None)]), self._saver]
 
     def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        if self.normalize and "normalize" in self._to_fit:
+            self.normalize = spaces.can_normalize(ALGOS[self.algo], env.observation_space, bool(self.frame_stack))
+            self.normalize_kwargs |= spaces.fitting_normalization(env.observation_space)
         # Built from the settings alone: the Zoo would load a run's final statistics for any of its models.
         trained_agent, self.trained_agent = self.trained_agent, os.path.join(os.devnull, "none")
         try:

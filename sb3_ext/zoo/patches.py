@@ -5,18 +5,25 @@ The Zoo is imported inside the functions, because importing it is what calls ``r
 
 import functools
 import glob
+import inspect
+import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from sb3_ext._registry import ALGORITHMS
 
 # While ``sb3-ext train`` runs: the manager of every algorithm.
 _common_manager: type | None = None
+# The model that ``enjoy`` or ``record_video`` has picked, by the folder of its run's settings.
+_picked_models: dict[str, str] = {}
 
 
 def register() -> None:
-    """Add our algorithms, their configs and search spaces to the Zoo. Calling it again changes nothing."""
+    """Add our algorithms, their configs and search spaces to the Zoo. A name that is taken stays as it is."""
+    import rl_zoo3
     from rl_zoo3 import exp_manager, utils
     from rl_zoo3.exp_manager import ExperimentManager
     from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
@@ -27,12 +34,56 @@ def register() -> None:
     # Resolved first, so that a failure leaves the Zoo as it was.
     classes = {name: row.cls for name, row in ALGORITHMS.items()}
     for name, cls in classes.items():
-        ALGOS[name] = cls
+        ALGOS.setdefault(name, cls)
+        if not is_ours(name):
+            continue
         HYPERPARAMS_SAMPLER[name] = functools.partial(sample, name)
         # The sampled names are the constructor's own.
         HYPERPARAMS_CONVERTER[name] = lambda sampled_params: dict(sampled_params)
     utils.get_latest_run_id = _latest_run_id(exp_manager.get_latest_run_id)
+    utils.get_model_path = _noting_model(inspect.unwrap(utils.get_model_path))
+    rl_zoo3.create_test_env = utils.create_test_env = _with_own_statistics(inspect.unwrap(utils.create_test_env))
     ExperimentManager.__new__ = staticmethod(_new_manager)  # type: ignore[method-assign]
+    for name in classes:
+        if not is_ours(name):
+            theirs = f"{ALGOS[name].__module__}.{ALGOS[name].__name__}"
+            warnings.warn(f"--algo {name} stays {theirs}. Import sb3_ext.{classes[name].__name__} to use ours.", stacklevel=2)
+
+
+def is_ours(algo: str | None) -> bool:
+    """Another plugin may have registered the same name, before us or after."""
+    from rl_zoo3.utils import ALGOS
+
+    return algo in ALGORITHMS and ALGORITHMS[algo].cls in getattr(ALGOS.get(algo), "__mro__", ())
+
+
+def _noting_model(original: Any) -> Any:
+    @functools.wraps(original)
+    def get_model_path(exp_id: int, folder: str, algo: str, env_name: str, *args: Any, **kwargs: Any) -> Any:
+        found = _, model_path, log_path = original(exp_id, folder, algo, env_name, *args, **kwargs)
+        _picked_models[os.path.join(log_path, env_name)] = model_path
+        return found
+
+    return get_model_path
+
+
+def _with_own_statistics(original: Any) -> Any:
+    """The Zoo would give a run's final statistics to its best model and its early ones, too."""
+
+    @functools.wraps(original)
+    def create_test_env(*args: Any, **kwargs: Any) -> Any:
+        from sb3_ext.checkpoint.warm_starting import saved_beside
+        from sb3_ext.zoo.saved_runs import as_policy_sees
+
+        model = Path(_picked_models.pop(kwargs.get("stats_path") or "", ""))
+        # A stock run of the Zoo's own is played as it always was.
+        is_resumable = (model.parent / "checkpoints").is_dir() or (model.parent / "best_model_vecnormalize.pkl").is_file()
+        own = saved_beside(model, "vecnormalize") if model.name and is_resumable else None
+        if own is None or own.name == "vecnormalize.pkl":
+            return original(*args, **kwargs)
+        return as_policy_sees(original(*args, **kwargs | {"stats_path": None}), own, kwargs["hyperparams"])
+
+    return create_test_env
 
 
 def _latest_run_id(original: Callable[[str, Any], int]) -> Any:
@@ -44,7 +95,7 @@ def _new_manager(cls: type, args: Any = None, algo: str | None = None, *_: Any, 
     """``ExperimentManager(...)`` gives our subclass for our algorithms. Other people's subclasses stay theirs."""
     from rl_zoo3.exp_manager import ExperimentManager
 
-    if cls is ExperimentManager and (algo in ALGORITHMS or _common_manager):
+    if cls is ExperimentManager and (_common_manager or is_ours(algo)):
         from sb3_ext.zoo.manager import ResumableManager
 
         cls = _common_manager or ResumableManager

@@ -120,6 +120,6 @@ def _rebuild_manager(cls: type[ResumableManager], config: dict[str, Any], run_fo
     _, manager.env_wrapper, manager.callbacks, manager.vec_env_wrapper = manager._preprocess_hyperparams(
         deepcopy(config["hyperparams"])
     )
-    manager.n_timesteps = steps
+    manager.n_timesteps, manager._episode_limit = steps, config.get("episode_limit")
     manager.create_callbacks()
     return manager

@@ -57,15 +57,26 @@ def playback_env(model_path: Path, env_id: str, seed: int, **env_kwargs: Any) ->
     env = create_test_env(
         env_id, seed=seed, should_render=False, hyperparams=hyperparams, env_kwargs=saved_kwargs | env_kwargs
     )
+    return as_policy_sees(env, statistics, hyperparams)
+
+
+def as_policy_sees(env: VecEnv, statistics: Path | None, hyperparams: dict[str, Any]) -> VecEnv:
+    """Behind these statistics, frozen, and the run's frame stacking."""
     if statistics is not None:
         env = VecNormalize.load(str(statistics), env)
         env.training = env.norm_reward = False
     return VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env
 
 
-def _algorithm(name: str) -> Any:
-    refuse_unknown([name], {*ALGORITHMS, *ALGOS}, "--algo")
-    return ALGORITHMS[name].cls if name in ALGORITHMS else ALGOS[name]
+def _algorithm(path: Path, name: str | None) -> Any:
+    """One of our models says which class it is, whoever holds its name in the Zoo."""
+    saved_by = saved_class(path)
+    if row := next((row for row in ALGORITHMS.values() if row.class_name == saved_by), None):
+        return row.cls
+    if name is None:
+        raise ValueError(f"{path} is a stock model that does not say which algorithm saved it. Name that with --algo.")
+    refuse_unknown([name], ALGOS, "--algo")
+    return ALGOS[name]
 
 
 def _run_settings(path: Path) -> Path | None:
@@ -78,16 +89,12 @@ def belongs_to_run(path: Path) -> bool:
 
 
 def load_alone(path: Path, algo: str | None) -> BaseAlgorithm:
-    """A model without its environment, on the CPU. One of ours says which class it is."""
-    saved_by = saved_class(path)
-    algo = next((row.name for row in ALGORITHMS.values() if row.class_name == saved_by), algo)
-    if algo is None:
-        raise ValueError(f"{path} is a stock model that does not say which algorithm saved it. Name that with --algo.")
-    return safeguarded(_algorithm(algo)).load(path, device="cpu")
+    """A model without its environment, on the CPU."""
+    return safeguarded(_algorithm(path, algo)).load(path, device="cpu")
 
 
-def load_run(path: Path, seed: int) -> tuple[BaseAlgorithm, VecEnv]:
-    """A run's final model, or the one named, loaded to act; and its environment."""
+def find_model(path: Path) -> tuple[Path, dict[str, Any]]:
+    """A run's final model, or the one named; and the run's flags. The packages that it named are imported."""
     params_folder = _run_settings(path)
     if params_folder is None or not path.exists():
         raise FileNotFoundError(f"{path} is not a Zoo run's folder, such as logs/sac/Pendulum-v1_1, nor a model in one.")
@@ -97,6 +104,14 @@ def load_run(path: Path, seed: int) -> tuple[BaseAlgorithm, VecEnv]:
     flags = saved_flags(params_folder)
     for module in flags.get("gym_packages") or ():
         importlib.import_module(module)
+    return model_path, flags
+
+
+def load_run(path: Path, seed: int, device: str = "auto") -> tuple[BaseAlgorithm, VecEnv]:
+    """That model, loaded to act; and its environment."""
+    model_path, flags = find_model(path)
     env = playback_env(model_path, flags["env"], seed)
     # HER's buffer insists on an environment, and a stock algorithm would allocate its whole buffer.
-    return _algorithm(flags["algo"]).load(model_path, env, custom_objects={"buffer_size": 1, "seed": seed}), env
+    return _algorithm(model_path, flags["algo"]).load(
+        model_path, env, device, custom_objects={"buffer_size": 1, "seed": seed}
+    ), env

@@ -1,19 +1,25 @@
-"""What the Zoo's ``-optimize`` searches for each of our algorithms. Network shapes stay as the YAML entry has them."""
+"""What the Zoo's ``-optimize`` searches for each of our algorithms. Network shapes stay as the YAML entry has them.
+
+Each space holds the constructor's default and the value of the ``default`` entry.
+"""
 
 from typing import Any
 
 import optuna
 
+# A logarithmic range could not hold 0.
+_BONUSES = [0.0, 1e-4, 1e-3, 5e-3, 0.01, 0.03, 0.1]
+
 
 def _mbsac(trial: optuna.Trial) -> None:
-    trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
+    trial.suggest_categorical("learning_rate", [None, 1e-4, 3e-4, 1e-3, 3e-3])
     trial.suggest_categorical("gamma", [0.95, 0.98, 0.99, 0.995])
     # Categorical, because each value of tau compiles the update anew.
-    trial.suggest_categorical("tau", [0.005, 0.01, 0.02])
+    trial.suggest_categorical("tau", [0.005, 0.01, 0.02, 0.03])
     trial.suggest_categorical("gradient_horizon", [3, 5, 8])
     trial.suggest_int("rollout_length", 2, 40, log=True)
-    trial.suggest_float("model_learning_rate", 3e-4, 1e-2, log=True)
-    trial.suggest_categorical("model_train_freq", [50, 100, 250, 500])
+    trial.suggest_categorical("model_learning_rate", [None, 3e-4, 1e-3, 3e-3, 1e-2])
+    trial.suggest_categorical("model_train_freq", [None, 50, 100, 250, 500])
 
 
 def _hmbsac(trial: optuna.Trial) -> None:
@@ -23,9 +29,9 @@ def _hmbsac(trial: optuna.Trial) -> None:
 
 def _on_policy(trial: optuna.Trial) -> None:
     trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
-    trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.99, 0.995])
+    trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.985, 0.99, 0.995])
     trial.suggest_categorical("gae_lambda", [0.8, 0.9, 0.95, 0.98])
-    trial.suggest_categorical("n_epochs", [4, 10, 20])
+    trial.suggest_categorical("n_epochs", [4, 5, 10, 20])
 
 
 def _gail(trial: optuna.Trial) -> None:
@@ -61,14 +67,14 @@ def _option_critic(trial: optuna.Trial) -> None:
 def _option_ppo(trial: optuna.Trial) -> None:
     _on_policy(trial)
     trial.suggest_float("deliberation_cost", 1e-3, 1, log=True)
-    trial.suggest_float("option_ent_coef", 1e-4, 0.1, log=True)
+    trial.suggest_categorical("option_ent_coef", _BONUSES)
 
 
 def _feudal(trial: optuna.Trial) -> None:
     _on_policy(trial)
-    trial.suggest_float("intrinsic_coef", 0.01, 1, log=True)
+    trial.suggest_categorical("intrinsic_coef", ["auto", 0.01, 0.03, 0.1, 0.3, 1.0])
     trial.suggest_categorical("manager_gamma", [0.98, 0.99, 0.995, 0.999])
-    trial.suggest_float("ent_coef", 1e-4, 0.1, log=True)
+    trial.suggest_categorical("ent_coef", _BONUSES)
 
 
 def _metricrl(trial: optuna.Trial) -> None:
@@ -94,7 +100,7 @@ def _rainbow(trial: optuna.Trial) -> None:
 
 def _unreal(trial: optuna.Trial) -> None:
     _on_policy(trial)
-    trial.suggest_float("ent_coef", 1e-4, 0.1, log=True)
+    trial.suggest_categorical("ent_coef", _BONUSES)
     for name in ("pixel_control_coef", "reward_prediction_coef", "value_replay_coef"):
         trial.suggest_float(name, 0.01, 3, log=True)
 

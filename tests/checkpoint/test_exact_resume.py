@@ -58,7 +58,24 @@ def settings(**more):
 def flags(case, *more, **hyperparams):
     algo, env, shared = CASES[case]
     typed = [f"{key}:{value!r}" for key, value in (shared | hyperparams).items()]
-    return ["train", "--algo", algo, "--env", env, "--seed", 3, "-n", 110, "--verbose", 0, *more, "--hyperparams", *typed]
+    return [
+        "train",
+        "--algo",
+        algo,
+        "--env",
+        env,
+        "--seed",
+        3,
+        "-n",
+        110,
+        "--verbose",
+        0,
+        "--eval-freq",
+        -1,
+        *more,
+        "--hyperparams",
+        *typed,
+    ]
 
 
 def final(case, run):
@@ -97,7 +114,21 @@ def test_a_signal_to_the_whole_process_group_with_subprocess_environments(name, 
 def test_ars_resumes_from_its_own_weights():
     with pytest.raises(SystemExit):
         hyperparams = ["n_delta:2", "learning_rate:0.1", f"callback:{[signal_at(100)]}"]
-        sb3_ext("train", "--algo", "ars", "--env", "CartPole-v1", "--seed", 0, "-n", 10_000, "--hyperparams", *hyperparams)
+        sb3_ext(
+            "train",
+            "--algo",
+            "ars",
+            "--env",
+            "CartPole-v1",
+            "--seed",
+            0,
+            "-n",
+            10_000,
+            "--eval-freq",
+            -1,
+            "--hyperparams",
+            *hyperparams,
+        )
     model = resume(
         "logs/ars/CartPole-v1_1",
         make_vec_env("CartPole-v1"),

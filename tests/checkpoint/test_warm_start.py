@@ -147,7 +147,7 @@ def test_what_a_warm_started_stock_model_saves_loads_with_the_stock_class():
 
 
 def continue_with(*more, model="Pendulum-v1.zip"):
-    sb3_ext("train", "--algo", "sac", "--env", "Pendulum-v1", "-i", RUN / model, "-n", 30, *more)
+    sb3_ext("train", "--algo", "sac", "--env", "Pendulum-v1", "-i", RUN / model, "-n", 30, "--eval-freq", -1, *more)
 
 
 def test_i_keeps_the_first_runs_settings_and_counter_and_runs_the_schedule_over_the_new_steps():

@@ -4,11 +4,15 @@ from pathlib import Path
 import ale_py
 import gymnasium as gym
 import minigrid  # noqa: F401
+import numpy as np
 import optuna
 import pytest
 from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 
 from sb3_ext._registry import ALGORITHMS
+from sb3_ext.common.arguments import constructor_parameters
+from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.yaml_files import read_mapping
 from tests.algorithms import CONTRACTS, IDLE, tiny_flags
 from tests.support import ROOT, differences, sb3_ext, zoo
@@ -21,18 +25,21 @@ def test_train_enjoy_continue_and_inspect(name, monkeypatch, capsys):
     assert "Mean reward" in capsys.readouterr().out
 
     first = f"logs/{name}/{env}_1/{env}.zip"
-    zoo(monkeypatch, "train", "--algo", name, "--env", env, "-i", first, "-n", 40)
+    zoo(monkeypatch, "train", "--algo", name, "--env", env, "-i", first, "-n", 40, "--eval-episodes", 1)
     continued = cls.load(f"logs/{name}/{env}_2/{env}.zip")
     assert (continued.num_timesteps, continued.batch_size) == (80, CONTRACTS[name].tiny["batch_size"])
     assert differences(cls.load(first), continued)
 
-    sb3_ext("inspect", first, "--env", env, "--out", "views", "--episodes", 1)
+    assert np.load(f"logs/{name}/{env}_2/evaluations.npz")["timesteps"].tolist() == [80]
+
+    sb3_ext("inspect", Path(first).parent, "--out", "views", "--episodes", 1)
     assert list(Path("views").glob("*.png"))
 
 
 def test_a_plain_zoo_run_resumes(name, monkeypatch):
     env, cls = CONTRACTS[name].env, ALGORITHMS[name].cls
     flags = tiny_flags(name, learning_rate="lin_0.01", callback=[{"tests.support.SignalAt": {"step": 31}}])
+    flags += ["--eval-freq", -1]
     with pytest.raises(SystemExit):
         zoo(monkeypatch, "train", *flags, "-n", 60)
     sb3_ext("resume", f"logs/{name}/{env}_1")
@@ -47,9 +54,35 @@ def test_optimize_completes_its_trials(name, monkeypatch):
     assert [trial.state for trial in trials] == [optuna.trial.TrialState.COMPLETE] * 2
     assert not [path for path in Path("logs", name).iterdir() if path.is_dir()]
 
-    zoo(monkeypatch, "train", *tiny_flags(name), "-n", 2, *search[-2:], "--study-name", "study", "--trial-id", 0)
+    zoo(
+        monkeypatch,
+        "train",
+        *tiny_flags(name),
+        "-n",
+        2,
+        "--eval-freq",
+        -1,
+        *search[-2:],
+        "--study-name",
+        "study",
+        "--trial-id",
+        0,
+    )
     [path] = Path("logs", name).glob("*_1/*.zip")
     assert ALGORITHMS[name].cls.load(path).learning_rate == trials[0].params["learning_rate"]
+
+
+def test_the_search_space_holds_the_defaults(name):
+    trial, row = optuna.create_study().ask(), ALGORITHMS[name]
+    HYPERPARAMS_SAMPLER[name](trial, 1, 1, {})
+    entry, parameters = read_mapping(row.hyperparams)["default"], constructor_parameters(row.cls)
+    for key, searched in trial.distributions.items():
+        for value in (parameters[key].default, entry.get(key, parameters[key].default)):
+            if hasattr(searched, "choices"):
+                assert value in searched.choices, key
+            else:
+                # A schedule is judged by its first value. A default such as None or "auto" needs a list of choices.
+                assert searched.low <= make_schedule(value, key)(1) <= searched.high, key
 
 
 @pytest.mark.parametrize(

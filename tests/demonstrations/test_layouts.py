@@ -118,7 +118,20 @@ def test_a_recording_for_minari_recovers_its_environment_with_its_time_limit(mon
     monkeypatch.setitem(
         gym.registry, "ByClass-v0", gym.envs.registration.EnvSpec("ByClass-v0", PendulumEnv, max_episode_steps=20)
     )
-    sb3_ext("train", "--algo", "option_ppo", "--env", "ByClass-v0", "-n", 1, "--hyperparams", "n_steps:2", "n_envs:1")
+    sb3_ext(
+        "train",
+        "--algo",
+        "option_ppo",
+        "--env",
+        "ByClass-v0",
+        "-n",
+        1,
+        "--eval-freq",
+        -1,
+        "--hyperparams",
+        "n_steps:2",
+        "n_envs:1",
+    )
     sb3_ext("record", "logs/option_ppo/ByClass-v0_1", "--episodes", 1, "--minari", "pendulum/expert-v0")
     assert minari.load_dataset("pendulum/expert-v0").recover_environment().spec.max_episode_steps == 20
 
@@ -126,7 +139,19 @@ def test_a_recording_for_minari_recovers_its_environment_with_its_time_limit(mon
 def test_a_recording_under_frame_skip_ends_in_time_outs():
     wrapper = "env_wrapper:[{'rl_zoo3.wrappers.FrameSkip': {'skip': 7}}]"
     sb3_ext(
-        "train", "--algo", "option_ppo", "--env", "Pendulum-v1", "-n", 1, "--hyperparams", "n_steps:2", "n_envs:1", wrapper
+        "train",
+        "--algo",
+        "option_ppo",
+        "--env",
+        "Pendulum-v1",
+        "-n",
+        1,
+        "--eval-freq",
+        -1,
+        "--hyperparams",
+        "n_steps:2",
+        "n_envs:1",
+        wrapper,
     )
     sb3_ext("record", "logs/option_ppo/Pendulum-v1_1", "--episodes", 2, "--out", "skipped.npz")
     data = load_demonstrations("skipped.npz", gym.make("Pendulum-v1"))

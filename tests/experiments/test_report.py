@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from sb3_ext.common.run_summary import write_summary
+from sb3_ext.common.tables import print_table
 from sb3_ext.experiments.reports import draw_curves, markdown
 from sb3_ext.experiments.results import Result, read_results
 from tests.algorithms import tiny_flags
@@ -52,6 +53,33 @@ def test_a_plain_zoo_run_is_read_too(capsys):
     (folder / "Task-v0.zip").touch()
     sb3_ext("report", "logs", "--markdown")
     assert "| Task-v0 | sac | 1,000 | 3 | 3 |  |" in capsys.readouterr().out
+
+
+def test_a_finished_run_without_evaluations_is_named():
+    fake_run(1, [3])
+    (folder := fake_run(2, [3])).joinpath("evaluations.npz").unlink()
+    (folder / "Task-v0").mkdir()
+    (folder / "Task-v0/args.yml").touch()
+    with pytest.warns(UserWarning, match="Task-v0_2 was never evaluated"):
+        assert len(read_results(Path("logs"))) == 1
+
+
+def test_a_run_that_ends_early_counts_with_its_final_model(capsys):
+    for seed, returns in enumerate(([1, 2], [3, 4, 5, 6])):
+        fields = dict(algo="bc", env="Task-v0", seed=seed, seconds=1, total_timesteps=9000)
+        write_summary(fake_run(seed, returns), num_timesteps=1000 * len(returns), **fields)
+    sb3_ext("report", "logs", "--markdown")
+    assert "| 4,000 | 2 / 6 |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("width", [40, 80, 300])
+def test_a_wide_table_breaks_no_number(width, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", str(width))
+    numbers = [f"{-0.001234 * index:.4g}" for index in range(1, 15)]
+    print_table(["Row", *(f"obs[{index}]" for index in range(13))], [["first", *numbers[:12], " ".join(numbers[12:])]])
+    output = capsys.readouterr().out
+    assert set(numbers) <= set(output.split()) and max(map(len, output.splitlines())) <= width
+    assert (output.count("first") == 1) == (width == 300)
 
 
 def test_bad_input_is_named_and_never_unpickled():

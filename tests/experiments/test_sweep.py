@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from stable_baselines3 import DQN
 
+from sb3_ext.common.run_summary import write_summary
+from sb3_ext.experiments import jobs
 from sb3_ext.experiments.sweep_file import read_jobs
 from tests.support import ROOT, differences, sb3_ext
 
@@ -71,6 +73,27 @@ def test_each_shipped_sweep_has_its_results(path):
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "harmless", "changed"),
+    [
+        ("own.yml", "CartPole-v1: {gamma: 0.9, train_freq: 1}", "CartPole-v1: {gamma: 9e-1} # new\nOther-v0: {}", "0.9"),
+        ("own.yml", "default: {gamma: 0.9}", "default: {gamma: 0.9, n_timesteps: 5}", "default"),
+        ("own.py", "hyperparams = 0.9", "hyperparams = 0.9", "0.9"),
+    ],
+    ids=["entry", "default", "python"],
+)
+def test_a_change_to_the_hyperparameter_file_is_noticed(name, text, harmless, changed):
+    Path(name).write_text(text)
+    [job] = read_jobs(write(SWEEP + f"conf_file: {name}"))
+    jobs.command(job, Path("logs/sweep"), Path())
+    write_summary(jobs.run_folder(job, Path("logs/sweep")))
+    Path(name).write_text(harmless)
+    sb3_ext("sweep", "sweep.yml", "--dry-run")
+    Path(name).write_text(text.replace(changed, "0.5" if changed == "0.9" else "CartPole-v1: {gamma: 0.5}\ndefault"))
+    with pytest.raises(ValueError, match=f"{name} has changed"):
+        sb3_ext("sweep", "sweep.yml", "--dry-run")
+
+
 def test_a_failure_stops_nothing_and_a_second_sweep_skips_and_resumes(capsys):
     killed = "{save_freq: 40, hyperparams: {callback: [{tests.support.SignalAt: {step: 130, name: SIGKILL}}]}}"
     write(SWEEP + f"variants: {{killed: {killed}, plain: }}")
@@ -82,6 +105,10 @@ def test_a_failure_stops_nothing_and_a_second_sweep_skips_and_resumes(capsys):
     assert "2 runs, of which 1 are finished" in output and "dqn-plain" not in output
     assert "at step 120 of 200" in Path("logs/sweep/CartPole-v1/dqn-killed/seed_4/output.txt").read_text()
     assert differences(model("killed"), model("plain")) == []
+
+    assert (
+        "gamma" in json.loads(Path("logs/sweep/CartPole-v1/dqn-plain/seed_4/job.json").read_bytes())["entries"]["CartPole-v1"]
+    )
 
     sb3_ext("report", "logs/sweep", "--markdown")
     assert "| CartPole-v1 | dqn killed | 200 |" in capsys.readouterr().out

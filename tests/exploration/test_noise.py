@@ -129,7 +129,20 @@ def test_other_algorithms_are_refused():
 
 
 def test_from_the_zoo(monkeypatch):
-    common = ["--algo", "ddpg", "--env", "Pendulum-v1", "-n", 201, "--log-interval", 1, "--hyperparams", "learning_starts:190"]
+    common = [
+        "--algo",
+        "ddpg",
+        "--env",
+        "Pendulum-v1",
+        "-n",
+        201,
+        "--log-interval",
+        1,
+        "--eval-freq",
+        -1,
+        "--hyperparams",
+        "learning_starts:190",
+    ]
     common += ["policy_kwargs:dict(net_arch=[8])", "buffer_size:500"]
     sb3_ext("train", *common, "noise_type:'adaptive-param_0.2,ou_0.2'", "critic_learning_rate:0.004", "-tb", "ours")
     callbacks = [{"sb3_ext.exploration.NoiseCallback": {"noise": "adaptive-param_0.2"}}]

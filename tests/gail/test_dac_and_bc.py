@@ -101,8 +101,20 @@ def test_a_clone_starts_another_algorithm_with_no_random_actions(algorithm, monk
 
 def test_the_zoo_starts_sac_from_a_clone_with_sacs_own_entry(monkeypatch):
     monkeypatch.setattr(cloning, "START_STEPS", 2)
-    sb3_ext("train", "--algo", "bc", "--env", "Pendulum-v1", "-n", 2)
-    sb3_ext("train", "--algo", "sac", "--env", "Pendulum-v1", "-n", 5, "-i", "logs/bc/Pendulum-v1_1/Pendulum-v1.zip")
+    sb3_ext("train", "--algo", "bc", "--env", "Pendulum-v1", "-n", 2, "--eval-freq", -1)
+    sb3_ext(
+        "train",
+        "--algo",
+        "sac",
+        "--env",
+        "Pendulum-v1",
+        "-n",
+        5,
+        "--eval-freq",
+        -1,
+        "-i",
+        "logs/bc/Pendulum-v1_1/Pendulum-v1.zip",
+    )
     assert SAC.load(Path("logs/sac/Pendulum-v1_1/Pendulum-v1.zip")).learning_rate == 1e-3
     with pytest.raises(ValueError, match="but not DQN"):
         tiny("bc", "CartPole-v1").start(DQN, "CartPole-v1", buffer_size=10)

@@ -15,7 +15,7 @@ from tests.support import sb3_ext
 
 
 def train(algo, env, *flags, seed=0):
-    sb3_ext("train", "--algo", algo, "--env", env, "--seed", seed, "--verbose", 0, *flags)
+    sb3_ext("train", "--algo", algo, "--env", env, "--seed", seed, "--verbose", 0, "--eval-freq", -1, *flags)
     return max(Path("logs", algo).iterdir())
 
 

@@ -17,7 +17,7 @@ from sb3_ext.robotics import Controller
 from sb3_ext.viewing import ViewOptions
 from tests.algorithms import tiny
 from tests.plants import PI, AsController, Heater, mean_return
-from tests.support import SignalAt, differences, python, snapshot
+from tests.support import SignalAt, ToyEnv, differences, python, snapshot
 
 OBS = np.random.default_rng(0).uniform(-1, 1, (20, 3)).astype(np.float32)
 
@@ -115,3 +115,11 @@ def test_predict_carries_the_bases_state_and_a_resume_keeps_it():
     with pytest.raises(SystemExit):
         model().learn(40, [SignalAt(27), ResumableCallback(0, "run")])
     assert differences(unbroken, resume("run", Heater())) == []
+
+
+def test_an_action_of_no_axis():
+    env = ToyEnv()
+    env.action_space = gym.spaces.Box(-1, 1, ())
+    model = tiny("residual_sac", env, base_policy=lambda obs: np.full(len(obs), 0.5)).learn(20)
+    assert model._n_updates > 0
+    assert model.predict(np.zeros((4, 3)), deterministic=True)[0] == pytest.approx(np.full(4, 0.5), abs=0.05)

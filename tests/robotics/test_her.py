@@ -75,6 +75,20 @@ def test_the_controller_solves_it():
 
 def test_the_zoo_takes_the_random_strategy():
     strategy = "replay_buffer_kwargs:dict(goal_selection_strategy='random')"
-    sb3_ext("train", "--algo", "sac", "--env", TASK, "-conf", "shipped:pixel_her", "-n", 410, "-params", strategy)
+    sb3_ext(
+        "train",
+        "--algo",
+        "sac",
+        "--env",
+        TASK,
+        "-conf",
+        "shipped:pixel_her",
+        "-n",
+        410,
+        "--eval-freq",
+        -1,
+        "-params",
+        strategy,
+    )
     model = SAC.load("logs/sac/SB3Ext-PixelReach-v0_1/SB3Ext-PixelReach-v0.zip", make_vec_env(TASK))
     assert model.replay_buffer.random_goals and model._n_updates > 0

@@ -19,6 +19,7 @@ def test_trains_resumes_and_plays(recipe, env, monkeypatch, capsys):
     hyperparams = [f"{key}:{value!r}" for key, value in (small | dict(n_envs=2, batch_size=20, callback=callbacks)).items()]
     flags = [
         "train",
+        *("--eval-freq", -1),
         "--algo",
         algo,
         "--env",

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import rl_zoo3
 from rl_zoo3 import ALGOS
+from stable_baselines3.common.monitor import load_results
 
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.cli import main
 from sb3_ext.common.guards import NonFiniteError
 from sb3_ext.common.yaml_files import read_mapping
 from sb3_ext.zoo.hyperparams import checked
+from sb3_ext.zoo.saved_runs import saved_settings
 from tests.support import sb3_ext, zoo
 
 TYPED = """\
@@ -28,7 +30,7 @@ Pendulum-v1:
 
 def train(algo, monkeypatch, text, *more):
     Path("typed.yml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    flags = ["--algo", algo, "--env", "Pendulum-v1", "-conf", "typed.yml", *more]
+    flags = ["--algo", algo, "--env", "Pendulum-v1", "-conf", "typed.yml", "--eval-freq", -1, *more]
     zoo(monkeypatch, "train", *flags) if algo == "hmbsac" else sb3_ext("train", *flags)
     return ALGOS[algo].load(f"logs/{algo}/Pendulum-v1_1/Pendulum-v1.zip")
 
@@ -113,3 +115,12 @@ def test_a_mistake_on_the_command_line_gets_one_line(flags, message):
     with pytest.raises(SystemExit, match=f"^sb3-ext train: .*{message}.*$"):
         main(["train", "--algo", "pnn", "--env", "CartPole-v1", *flags])
     assert not list(Path().glob("logs/*/*"))
+
+
+def test_new_env_kwargs_take_effect_in_a_warm_start():
+    flags = ["train", "--algo", "a2c", "--env", "Pendulum-v1", "-n", 1, "--eval-episodes", 1]
+    sb3_ext(*flags, "--hyperparams", "n_envs:1", "env_kwargs:dict(g=5.0, max_episode_steps=3)")
+    sb3_ext(*flags, "-i", "logs/a2c/Pendulum-v1_1/Pendulum-v1.zip", "--hyperparams", "env_kwargs:dict(max_episode_steps=4)")
+    run = Path("logs/a2c/Pendulum-v1_2")
+    assert saved_settings(run / "Pendulum-v1")[1] == {"g": 5.0, "max_episode_steps": 4}
+    assert load_results(str(run))["l"].max() == np.load(run / "evaluations.npz")["ep_lengths"].max() == 4

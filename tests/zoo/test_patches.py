@@ -43,6 +43,19 @@ def test_only_our_algorithms_get_our_manager():
     assert Path(manager(ExperimentManager, "hmbsac").config) == ALGORITHMS["hmbsac"].hyperparams
 
 
+def test_another_plugins_algorithm_keeps_its_name(monkeypatch):
+    class Theirs:
+        pass
+
+    monkeypatch.setitem(utils.ALGOS, "bc", Theirs)
+    monkeypatch.setitem(hyperparams_opt.HYPERPARAMS_SAMPLER, "bc", print)
+    with pytest.warns(UserWarning, match=r"--algo bc stays .*Theirs\. Import sb3_ext\.BC"):
+        register()
+    assert (utils.ALGOS["bc"], hyperparams_opt.HYPERPARAMS_SAMPLER["bc"]) == (Theirs, print)
+    assert type(ExperimentManager(argparse.Namespace(), "bc", "Pendulum-v1", "logs")) is ExperimentManager
+    assert Path(ResumableManager(argparse.Namespace(), "bc", "Pendulum-v1", "logs").config) != ALGORITHMS["bc"].hyperparams
+
+
 def test_the_manager_overrides_methods_that_the_zoo_still_has():
     assert list(inspect.signature(ExperimentManager.__init__).parameters)[:3] == ["self", "args", "algo"]
     own = {"__init__", "_move_to", "_read_with_overrides", "_starts_from_clone", "_remove_folder", "_prepare", "_new_saver"}
