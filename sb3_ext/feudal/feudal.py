@@ -116,8 +116,9 @@ class Feudal(StatefulPPO):
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
         """As in SB3."""
-        given = load_path_or_dict
-        saved = dict(given if isinstance(given, dict) else load_from_zip_file(given, load_data=False, device=device)[1])
+        if not isinstance(load_path_or_dict, dict):
+            load_path_or_dict = load_from_zip_file(load_path_or_dict, load_data=False, device=device)[1]
+        saved: dict[str, Any] = dict(load_path_or_dict)
         if migrate.has_old_critics(weights := saved.get("policy", {}), self.policy):
             saved["policy"] = migrate.present_weights(weights, self.policy)
             if "policy.optimizer" in saved:
