@@ -32,17 +32,18 @@ def has_protocol(owner: object) -> bool:
 
 
 def capture_generators() -> dict[str, Any]:
+    """As arrays: a tensor leaves a subprocess through a socket in the temporary folder, whose path may be too long."""
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
-        "torch": th.get_rng_state(),
-        "cuda": th.cuda.get_rng_state_all() if th.cuda.is_initialized() else [],
+        "torch": th.get_rng_state().numpy(),
+        "cuda": [state.numpy() for state in th.cuda.get_rng_state_all()] if th.cuda.is_initialized() else [],
     }
 
 
 def restore_generators(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
-    th.set_rng_state(state["torch"])
+    th.set_rng_state(th.as_tensor(state["torch"]))
     if state["cuda"] and th.cuda.is_available():
-        th.cuda.set_rng_state_all(state["cuda"][: th.cuda.device_count()])
+        th.cuda.set_rng_state_all(map(th.as_tensor, state["cuda"][: th.cuda.device_count()]))
