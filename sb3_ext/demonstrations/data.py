@@ -1,12 +1,11 @@
 """Episodes in memory, and the two ways of storing them."""
 
-import os
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -15,7 +14,9 @@ from gymnasium.envs.registration import EnvSpec
 from sb3_ext.common.extras import import_extra
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.spaces import Batch, concatenate, map_parts, parts, take
-from sb3_ext.demonstrations.tables import Columns, read_table
+from sb3_ext.demonstrations.tables.csv_file import Notation
+from sb3_ext.demonstrations.tables.names import Columns
+from sb3_ext.demonstrations.tables.steps import Roles, read_table
 
 DEMONSTRATIONS_FORMAT = 1
 
@@ -31,6 +32,8 @@ class Demonstrations:
     :param env_id: The environment that they came from.
     :param actions: (T, ...), or None if only the states are known.
     :param rewards: (T,), or None.
+    :param missing_finals: (T,), if only some final observations are known: the step ends an episode whose own is a filler.
+    :param summary: How many steps were kept when the data was read, and what was dropped where.
     """
 
     observations: Batch
@@ -40,6 +43,8 @@ class Demonstrations:
     rewards: np.ndarray | None = None
     final_observations: Batch | None = None
     env_id: str | None = None
+    missing_finals: np.ndarray | None = None
+    summary: str | None = None
 
     @classmethod
     def from_table(
@@ -51,20 +56,39 @@ class Demonstrations:
         episode: str | None = None,
         terminated: str | None = None,
         truncated: str | None = None,
+        *,
+        time: Columns | Literal[False] | None = None,
+        next_observations: Columns | Mapping[str, Columns] | None = None,
+        bad_values: Sequence[float] | None = None,
+        dayfirst: bool | None = None,
+        sep: str | None = None,
+        decimal: str | None = None,
+        thousands: str | None = None,
+        encoding: str | None = None,
     ) -> "Demonstrations":
         """Read logs with a row for each step: what was seen, what was then done, and the reward that followed.
 
-        :param source: The path of a CSV or Parquet file, or a DataFrame. The other arguments name its columns.
-        :param observations: In the order of the observation. For a Dict space, a dict of such lists.
-        :param episode: A label that changes where a new episode starts. Without it, only the two flags end episodes.
+        Rows are put in the order of time, and the data is split at gaps and bad rows. ``summary`` says where.
+
+        :param source: A CSV or Parquet file, a folder of them, a pattern, a DataFrame, or a list of those.
+        :param observations: Names of columns, in the order of the observation. For a Dict space, a dict of such lists.
+        :param episode: A label that differs between episodes. Without it, only the two flags, gaps and bad rows end them.
         :param terminated: True on a step that ended the task, as a safety trip does.
         :param truncated: True on a step after which the log breaks off for another reason.
+        :param time: The column of timestamps, or those of a date and a time of day. By default, an obvious one is used.
+            With False, each row is taken to follow the one above.
+        :param next_observations: For a table of transitions, as ``observations``. By default, they are the next row's.
+        :param bad_values: The numbers that stand for "no data", in place of the usual ones such as -9999.
+        :param dayfirst: Whether 01/02/2024 is in February, if no date in the table shows that.
+        :param sep: As in ``pandas.read_csv``, like the next three. By default it is found from the header.
+        :param decimal: By default it is found from the numbers, where they leave no doubt.
+        :param thousands: By default there is no such mark.
+        :param encoding: By default UTF-8.
         """
-        try:
-            return cls(**read_table(source, observations, actions, reward, episode, terminated, truncated))
-        except ValueError as error:
-            name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The table"
-            raise ValueError(f"{name}: {str(error).strip().rstrip('.')}.") from error
+        roles = Roles(observations, next_observations, actions, reward, terminated, truncated)
+        return cls(
+            **read_table(source, roles, episode, time, dayfirst, bad_values, Notation(sep, decimal, thousands, encoding))
+        )
 
     def __len__(self) -> int:
         return len(self.terminations)
@@ -83,15 +107,25 @@ class Demonstrations:
     @property
     def has_outcome(self) -> np.ndarray:
         """(T,): false where an episode timed out and its final observation is missing."""
-        return ~self.truncations | (self.final_observations is not None)
+        return ~(self.truncations & self._lacks_final)
+
+    @property
+    def _lacks_final(self) -> np.ndarray:
+        if self.final_observations is None:
+            return self.terminations | self.truncations
+        return np.zeros(len(self), bool) if self.missing_finals is None else self.missing_finals
 
     def finals(self) -> Batch:
-        """(N, ...): the final observations. If they are missing, each last step is taken to go on as the one before did."""
-        if self.final_observations is not None:
+        """(N, ...): the final observations. Where one is missing, the last step is taken to go on as the one before did."""
+        if self.final_observations is not None and self.missing_finals is None:
             return self.final_observations
         last = self.ends - 1
         now, before = take(self.observations, last), take(self.observations, last - (self.ages[last] > 0))
-        return map_parts(lambda part, earlier: 2 * part - earlier if part.dtype.kind == "f" else part, now, before)
+        guessed = map_parts(lambda part, earlier: 2 * part - earlier if part.dtype.kind == "f" else part, now, before)
+        if self.final_observations is None:
+            return guessed
+        is_missing = self._lacks_final[last]
+        return map_parts(lambda guess, given: np.where(is_missing, guess.T, given.T).T, guessed, self.final_observations)
 
     @property
     def next_observations(self) -> Batch:
@@ -112,7 +146,8 @@ class Demonstrations:
                 lambda steps, last: np.insert(steps, self.ends, last, 0), observations, self.final_observations
             )
         fields = {f"observations.{key}".removesuffix("."): part for key, part in parts(observations).items()}
-        fields |= {name: getattr(self, name) for name in ("actions", "rewards", "terminations", "truncations", "env_id")}
+        others = ("actions", "rewards", "terminations", "truncations", "missing_finals", "env_id")
+        fields |= {name: getattr(self, name) for name in others}
         return {name: value for name, value in fields.items() if value is not None}
 
     def save(self, path: str | Path) -> None:
@@ -124,7 +159,7 @@ class Demonstrations:
         self, dataset_id: str, observation_space: spaces.Space, action_space: spaces.Space, spec: EnvSpec | None = None
     ) -> None:
         """Add a dataset to the local Minari store. Images are stored without loss."""
-        if self.actions is None or self.rewards is None or self.final_observations is None:
+        if self.actions is None or self.rewards is None or self._lacks_final.any():
             raise ValueError("A Minari dataset needs actions, rewards and final observations.")
         minari = import_extra("minari", "minari")
         episodes = []
@@ -145,6 +180,20 @@ class Demonstrations:
                 if not existed:
                     shutil.rmtree(folder, ignore_errors=True)
                 raise
+
+
+def joined(sets: Sequence[Demonstrations]) -> Demonstrations:
+    """The episodes of all the sets, one after the other. They have actions or rewards only if each set does."""
+    fields = {}
+    for name in ("observations", "actions", "rewards", "terminations", "truncations"):
+        values = [getattr(each, name) for each in sets]
+        fields[name] = None if any(value is None for value in values) else concatenate(values)
+    if any(each.final_observations is not None for each in sets):
+        missing = np.concatenate([each._lacks_final for each in sets])
+        fields["final_observations"] = concatenate([each.finals() for each in sets])
+        fields["missing_finals"] = missing if missing.any() else None
+    summary = "\n".join(each.summary for each in sets if each.summary) or None
+    return Demonstrations(**fields, env_id=sets[0].env_id, summary=summary)
 
 
 def _storable(spec: EnvSpec | None) -> EnvSpec | None:

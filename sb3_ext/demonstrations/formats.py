@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_ext.common.extras import import_extra
-from sb3_ext.common.spaces import parts
+from sb3_ext.common.spaces import concatenate, map_parts, parts, take
 from sb3_ext.demonstrations.data import DEMONSTRATIONS_FORMAT
-from sb3_ext.demonstrations.layouts import CANONICAL
+from sb3_ext.demonstrations.names import CANONICAL, Fields
 
 MAX_BYTES = 2 * 1024**3
-Fields = dict[str, Any]
 
 _FLAT = ("observations", "actions", "rewards", "terminations", "truncations", "env_id", "sb3_ext_format")
 _IMITATION = ("obs", "acts", "rews", "terminal", "indices")
@@ -176,3 +176,31 @@ def read_minari(dataset: Any) -> Fields:
         name = f"observations.{key}".removesuffix(".")
         fields[name] = _joined(name, (parts(episode.observations)[key] for episode in episodes))
     return fields | {"env_id": dataset.env_spec and dataset.env_spec.id}
+
+
+def read_replay_buffer(buffer: ReplayBuffer) -> Fields:
+    """Each environment's steps, oldest first, with the actions back in the environment's units."""
+    rows = (
+        np.arange(buffer.pos + (buffer.optimize_memory_usage and buffer.full) - buffer.size(), buffer.pos) % buffer.buffer_size
+    )
+    if len(rows) == 0:
+        raise ValueError("the replay buffer is empty")
+
+    def flat(stored: Any, rows: np.ndarray = rows) -> Any:
+        return concatenate([take(stored, (rows, env)) for env in range(buffer.n_envs)])
+
+    space, observations = buffer.action_space, flat(buffer.observations)
+    actions = flat(buffer.actions).reshape(-1, *(space.shape or ()))
+    if isinstance(space, spaces.Box):
+        actions = space.low + (actions + 1) / 2 * (space.high - space.low)
+    dones, timeouts = flat(buffer.dones) > 0, flat(buffer.timeouts) > 0
+    cut = np.arange(len(dones)) % len(rows) == len(rows) - 1
+    fields = {
+        "actions": actions,
+        "rewards": flat(buffer.rewards),
+        "terminations": dones & ~timeouts,
+        "truncations": timeouts | cut,
+    }
+    # With optimize_memory_usage, the next episode's first observation has overwritten each final one.
+    following = {} if buffer.optimize_memory_usage else {"next_observations": flat(buffer.next_observations)}
+    return fields | {"observations": map_parts(np.asarray, observations)} | following

@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import parse_env_id
+from numpy.lib.npyio import NpzFile
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
@@ -16,12 +19,16 @@ from sb3_ext.common.extras import import_extra
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.demonstrations import formats
 from sb3_ext.demonstrations.checking import checked
-from sb3_ext.demonstrations.data import Demonstrations
-from sb3_ext.demonstrations.layouts import flat_layout, from_episodes, from_replay_buffer
+from sb3_ext.demonstrations.data import Demonstrations, joined
+from sb3_ext.demonstrations.episodes import from_episodes
+from sb3_ext.demonstrations.layouts import flat_layout
+from sb3_ext.demonstrations.names import Fields
+from sb3_ext.demonstrations.tables.sources import TABLE_SUFFIXES
 
-# A path, a Minari id or dataset, a dict of arrays, or a ``Demonstrations``.
+# A path, a Minari id or dataset, a dict of arrays, a ``Demonstrations``, or a list of those.
 DemonstrationsLike = Any
 
+_HDF5_SUFFIXES = (".h5", ".hdf5")
 _SHIPPED = Path(__file__).parent / "shipped"
 MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 
@@ -33,8 +40,47 @@ def load_demonstrations(source: DemonstrationsLike, env: gym.Env | VecEnv, exact
 
     :param exact_actions: Refuse any action outside the action space. Otherwise a few are clipped, as SB3's policies' are.
     :param source: A path, a Minari id or data set, a dict of arrays, a replay buffer, a ``Demonstrations`` or "shipped:NAME".
+        Or several: a list of those, or a folder of .npz and HDF5 files.
     """
     raw = ObservationPipeline(env).source if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+    sources = list(_separate(source))
+    sets = [_load_one(each, name, raw, exact_actions) for each, name in sources]
+    has_actions = [each.actions is not None for each in sets]
+    if any(has_actions) and not all(has_actions):
+        raise ValueError(f"{sources[has_actions.index(False)][1]}: it has no actions, and the other demonstrations do.")
+    return sets[0] if len(sets) == 1 else joined(sets)
+
+
+def _is_list_of_sets(source: DemonstrationsLike) -> bool:
+    """A list of plain dicts is one set, with an episode in each."""
+    return isinstance(source, list | tuple) and not all(isinstance(item, Mapping) and not _is_whole(item) for item in source)
+
+
+def _is_whole(arrays: Mapping[str, Any]) -> bool:
+    return isinstance(arrays, NpzFile) or not {"indices", "env_id", "episode_lengths", "episode_ends"}.isdisjoint(arrays)
+
+
+def _separate(source: DemonstrationsLike, name: str = "demonstrations") -> Iterator[tuple[DemonstrationsLike, str]]:
+    """Each set that ``source`` holds, with its name for messages."""
+    if isinstance(source, list | tuple) and not source:
+        raise ValueError(f"{name}: the list is empty.")
+    if _is_list_of_sets(source):
+        for index, item in enumerate(source):
+            yield from _separate(item, f"{name}[{index}]")
+    elif isinstance(source, str | os.PathLike) and (files := _files_in(Path(source).expanduser())):
+        yield from ((file, str(file)) for file in files)
+    else:
+        yield source, describe(source, name)
+
+
+def _files_in(path: Path) -> list[Path]:
+    """Those of a folder that is no data set itself."""
+    if not path.is_dir() or any((path / name).is_file() for name in ("state.json", "metadata.json", "data/metadata.json")):
+        return []
+    return sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in (".npz", *_HDF5_SUFFIXES))
+
+
+def _load_one(source: DemonstrationsLike, name: str, raw: VecEnv, exact_actions: bool) -> Demonstrations:
     time_limit = time_limit_of(raw)
     try:
         fields = flat_layout(_read(source, time_limit), raw.observation_space, time_limit)
@@ -44,8 +90,12 @@ def load_demonstrations(source: DemonstrationsLike, env: gym.Env | VecEnv, exact
         if theirs and ours and parse_env_id(theirs)[:2] != parse_env_id(ours)[:2]:
             raise ValueError(f"it was recorded on {theirs}, not {ours}. To use it anyway, pass its arrays without env_id")
     except (ValueError, gym.error.Error) as error:
-        raise ValueError(f"{describe(source)}: {str(error).rstrip('.')}.") from error
-    return demonstrations
+        raise ValueError(f"{name}: {str(error).rstrip('.')}.") from error
+    summaries = [source.summary] if isinstance(source, Demonstrations) and source.summary else []
+    if demonstrations.summary:
+        summaries.append(f"{name}: {demonstrations.summary}")
+        warnings.warn(summaries[-1], stacklevel=3)
+    return replace(demonstrations, summary="\n".join(summaries) or None)
 
 
 def frame_skip_of(env: VecEnv) -> int:
@@ -58,9 +108,9 @@ def time_limit_of(env: VecEnv) -> int | None:
     return -(-env.get_attr("_max_episode_steps", 0)[0] // frame_skip_of(env)) if env.has_attr("_max_episode_steps") else None
 
 
-def describe(source: DemonstrationsLike) -> str:
+def describe(source: DemonstrationsLike, default: str = "demonstrations") -> str:
     """How an error names the data."""
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "id", "demonstrations")
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "id", default)
 
 
 def env_id_of(env: VecEnv) -> str | None:
@@ -68,23 +118,30 @@ def env_id_of(env: VecEnv) -> str | None:
     return spec and spec.id
 
 
+def is_named(source: DemonstrationsLike) -> bool:
+    """Whether it only names data, and holds none."""
+    return all(map(is_named, source)) if isinstance(source, list | tuple) else isinstance(source, str | os.PathLike)
+
+
 def lasting_name(source: DemonstrationsLike) -> DemonstrationsLike:
     """The same source, but a path is made absolute, so that it holds from any working folder."""
+    if is_named(source) and isinstance(source, list | tuple):
+        return [lasting_name(item) for item in source]
     if not isinstance(source, str | os.PathLike):
         return source
     path = Path(source).expanduser()
     return str(path.absolute()) if path.exists() else os.fspath(source)
 
 
-def _read(source: DemonstrationsLike, time_limit: int | None) -> formats.Fields:
+def _read(source: DemonstrationsLike, time_limit: int | None) -> Fields:
     if isinstance(source, Demonstrations):
         return source.fields()
     if isinstance(source, Mapping):
         # One at a time, since an open .npz file would unpickle or refuse ``infos`` when it is touched.
         return formats.read_arrays({name: source[name] for name in source if name != "infos"}, time_limit)
     if isinstance(source, ReplayBuffer):
-        return from_replay_buffer(source)
-    if isinstance(source, list | tuple) and source and all(isinstance(episode, Mapping) for episode in source):
+        return formats.read_replay_buffer(source)
+    if isinstance(source, list | tuple):
         return from_episodes(source)
     if hasattr(source, "iterate_episodes"):
         return formats.read_minari(source)
@@ -95,17 +152,20 @@ def _read(source: DemonstrationsLike, time_limit: int | None) -> formats.Fields:
     return _read_path(_locate(os.fspath(source)), time_limit)
 
 
-def _read_path(path: Path, time_limit: int | None) -> formats.Fields:
+def _read_path(path: Path, time_limit: int | None) -> Fields:
     if path.is_file():
-        if path.suffix.lower() in (".csv", ".tsv", ".parquet"):
+        if path.suffix.lower() in TABLE_SUFFIXES:
             raise ValueError("a table's columns must be named: use Demonstrations.from_table, or sb3-ext convert")
-        return (formats.read_hdf5 if path.suffix.lower() in (".h5", ".hdf5") else formats.read_npz)(path, time_limit)
+        return (formats.read_hdf5 if path.suffix.lower() in _HDF5_SUFFIXES else formats.read_npz)(path, time_limit)
     if (path / "state.json").is_file():
         return formats.read_hugging_face(path, time_limit)
     for folder in (path / "data", path):
         if (folder / "metadata.json").is_file():
             return formats.read_minari(formats.open_minari(folder))
-    raise ValueError("this folder is neither a Minari dataset nor one split of a Hugging Face dataset")
+    raise ValueError(
+        "this folder is neither a Minari dataset nor one split of a Hugging Face dataset, and holds no .npz or HDF5 file. "
+        "A folder of tables is read by Demonstrations.from_table"
+    )
 
 
 def _locate(name: str) -> Path:

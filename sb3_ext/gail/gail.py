@@ -30,7 +30,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
 
     Any argument not listed here is PPO's.
 
-    :param demonstrations: A path, a Minari id or dataset, or a dict of arrays. Only training needs them.
+    :param demonstrations: A path, a Minari id or dataset, a dict of arrays, or a list of those. Only training needs them.
     :param reward_form: What is made of the discriminator's D: "logit" is log D − log(1 − D), "positive" is
         −log(1 − D) and "negative" is log D.
     :param absorbing_states: Learn a reward for having terminated, so that the form's sign doesn't decide it.

@@ -15,11 +15,17 @@ from sb3_ext.common.base import ExtAlgorithm
 from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.spaces import Batch, length, map_parts, take
 from sb3_ext.demonstrations.data import Demonstrations
-from sb3_ext.demonstrations.loading import DemonstrationsLike, describe, lasting_name, load_demonstrations
+from sb3_ext.demonstrations.loading import DemonstrationsLike, describe, is_named, lasting_name, load_demonstrations
 from sb3_ext.gail import losses
 from sb3_ext.gail.discriminator import Discriminator
 
 STATISTICS = ("expert_loss", "agent_loss", "expert_accuracy", "agent_accuracy", "gradient_penalty")
+
+
+def _is_same(source: DemonstrationsLike, other: DemonstrationsLike) -> bool:
+    if isinstance(source, list) and isinstance(other, list):
+        return len(source) == len(other) and all(map(_is_same, source, other))
+    return source is other or (isinstance(source, str) and source == other)
 
 
 class Imitating(ExtAlgorithm):
@@ -39,7 +45,7 @@ class Imitating(ExtAlgorithm):
 
     def _expert_data(self) -> Demonstrations:
         kept, source = self._expert or (None, None)
-        if kept is None or not (source is self.demonstrations or (isinstance(source, str) and source == self.demonstrations)):
+        if kept is None or not _is_same(source, self.demonstrations):
             if self.demonstrations is None:
                 name = type(self).__name__
                 raise ValueError(
@@ -48,7 +54,7 @@ class Imitating(ExtAlgorithm):
                 )
             assert self.env is not None, "Training needs an environment: pass one to load, or call set_env."
             self._check_expert(kept := load_demonstrations(self.demonstrations, self.env))
-            self._expert = kept, self.demonstrations
+            self._remember(kept)
         return kept
 
     def get_checkpoint_state(self) -> dict[str, Any]:
@@ -56,11 +62,16 @@ class Imitating(ExtAlgorithm):
         return dict(vars(self._expert_data()))
 
     def set_checkpoint_state(self, state: dict[str, Any]) -> None:
-        self._expert = Demonstrations(**state), self.demonstrations
+        self._remember(Demonstrations(**state))
+
+    def _remember(self, expert: Demonstrations) -> None:
+        # A list is copied, so that a set that is appended to it later gets noticed.
+        source = self.demonstrations
+        self._expert = expert, list(source) if isinstance(source, list) else source
 
     def _excluded_save_params(self) -> list[str]:
         # A name is saved. Data is not, so that sharing a model doesn't share it.
-        data = [] if isinstance(self.demonstrations, str) else ["demonstrations"]
+        data = [] if is_named(self.demonstrations) else ["demonstrations"]
         return [*super()._excluded_save_params(), "_expert", *data]
 
 

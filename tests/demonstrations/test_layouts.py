@@ -81,10 +81,106 @@ def test_d4rl_in_hdf5_keeps_its_final_observations():
     np.testing.assert_array_equal(data.next_observations, NEXT_OBS)
 
 
-def test_a_blank_last_action_in_rlds_marks_a_final_observation():
-    data = loaded(observation=OBS, action=ACTIONS * ~LAST[:, None], is_first=FIRST, is_last=LAST, is_terminal=TERMINATED)
+def steps_of(data):
+    """The known steps, as sorted rows of numbers."""
+    steps = np.c_[data.observations, data.actions, data.next_observations, data.terminations][data.has_outcome]
+    return sorted(steps.tolist())
+
+
+TRANSITIONS = STEPS | dict(next_observations=NEXT_OBS, terminals=TERMINATED, timeouts=LAST & ~TERMINATED)
+REORDERED = {
+    "shuffled": lambda array: array[np.random.default_rng(0).permutation(12)],
+    "environments in turn": lambda array: array[STEP.reshape(3, 4).T.ravel()],
+    "steps first": lambda array: array.reshape(3, 4, *array.shape[1:]).swapaxes(0, 1),
+}
+
+
+@pytest.mark.parametrize("order", REORDERED)
+@pytest.mark.parametrize("left_out", [None, "timeouts", "terminals"])
+def test_given_next_observations_are_believed_in_any_order(order, left_out):
+    data = loaded(**{name: REORDERED[order](array) for name, array in TRANSITIONS.items() if name != left_out})
+    assert steps_of(data) == sorted(np.c_[OBS, ACTIONS, NEXT_OBS, TERMINATED & (left_out != "terminals")].tolist())
+
+
+def test_late_flags_and_a_second_call_of_learn_make_up_no_step():
+    late = loaded(**TRANSITIONS | dict(timeouts=STEP == 8))
+    np.testing.assert_array_equal(late.next_observations, NEXT_OBS)
+    buffer = SAC("MlpPolicy", "Pendulum-v1", buffer_size=9, policy_kwargs=dict(net_arch=[])).learn(3).learn(3).replay_buffer
+    data = load_demonstrations(buffer, gym.make("Pendulum-v1"))
+    assert (data.ends.tolist(), data.next_observations.tolist()) == ([3, 6], buffer.next_observations[:6, 0].tolist())
+
+
+def test_layouts_that_could_be_read_two_ways_are_refused():
+    shuffled = {name: REORDERED["shuffled"](array) for name, array in (STEPS | dict(next_obs=NEXT_OBS, done=LAST)).items()}
+    padded = {name: (array * ~LAST[:, None]).reshape(3, 4, -1) for name, array in STEPS.items()}
+    for arrays, message in [
+        (shuffled, "dones may be terminations or time-outs"),
+        ({name: REORDERED["steps first"](array) for name, array in STEPS.items()}, r"\(steps, environments, ...\)"),
+        (padded, "rows of zeros, which may be padding"),
+        (STEPS | dict(mask=~LAST), "mask hides rows that are not blank"),
+        (dict(observations=OBS, actions=ACTIONS * ~(FIRST | LAST)[:, None], is_first=FIRST), "both blank"),
+    ]:
+        with pytest.raises(ValueError, match=message), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            loaded(gym.wrappers.TimeLimit(ToyEnv(), 9), **arrays)
+
+
+@pytest.mark.parametrize("by_episode", [False, True])
+@pytest.mark.parametrize(("no_action", "no_reward"), [(LAST, LAST), (FIRST, FIRST), (LAST, FIRST)], ids=["RLDS", "v2", "v3"])
+@pytest.mark.parametrize("kind", ["box", "discrete"])
+def test_a_row_for_each_observation_as_in_rlds_and_dreamer(kind, no_action, no_reward, by_episode):
+    actions = ACTIONS if kind == "box" else 1 + STEP % 2
+    rows = dict(observation=OBS, action=(actions.T * ~no_action).T, reward=(STEP + 1) * ~no_reward)
+    rows |= dict(is_first=FIRST, is_last=LAST, is_terminal=TERMINATED, discount=1.0 * ~TERMINATED)
+    episodes = [{name: array[first : first + 4] for name, array in rows.items()} for first in (0, 4, 8)]
+    data = load_demonstrations(episodes if by_episode else rows, ToyEnv("box", kind))
     assert (data.ends.tolist(), np.flatnonzero(data.terminations).tolist()) == ([3, 6, 9], [2])
-    np.testing.assert_array_equal(data.final_observations, OBS[LAST])
+    np.testing.assert_array_equal(np.c_[data.observations, data.next_observations], np.c_[OBS[~LAST], OBS[~FIRST]])
+    np.testing.assert_array_equal(np.c_[data.actions, data.rewards], np.c_[actions[~no_action], (STEP + 1)[~no_reward]])
+
+
+@pytest.mark.filterwarnings("ignore:The demonstrations mark")
+@pytest.mark.parametrize("how", ["mask", "flat mask", "lengths", "zeros after a flag", "repeats after a flag", "NaN"])
+def test_padding_is_no_step(how):
+    def padded(array):
+        fill = dict(mode="edge") if "repeats" in how else dict(constant_values=np.nan if how == "NaN" else 0)
+        rows = [np.pad(part, [(0, 7 - len(part)), (0, 0)], **fill) for part in np.split(array, [5, 7])]
+        return np.concatenate(rows) if "flat" in how else np.stack(rows)
+
+    arrays = {name: padded(array) for name, array in STEPS.items()}
+    if "mask" in how:
+        arrays["mask"] = padded(np.ones((12, 1), bool))
+    elif "flag" in how:
+        arrays["terminations"] = padded(np.isin(STEP, [4, 6, 11])[:, None])
+    elif how == "lengths":
+        arrays["lengths"] = [5, 2, 5]
+    data = loaded(**arrays)
+    assert (data.ends.tolist(), data.observations.tolist()) == ([5, 7, 12], OBS.tolist())
+
+
+@pytest.mark.filterwarnings("ignore:The demonstrations mark")
+def test_a_first_episode_of_one_step():
+    arrays = {name: np.split(array, [1, 6]) for name, array in STEPS.items()}
+    for source in (arrays, [dict(zip(arrays, episode, strict=True)) for episode in zip(*arrays.values(), strict=True)]):
+        assert load_demonstrations(source, ToyEnv()).ends.tolist() == [1, 6, 12]
+
+
+def test_an_error_names_only_the_first_few_arrays():
+    with pytest.raises(ValueError, match=r"no observations, only obs_0, .*obs_11 and 88 more\.$"):
+        load_demonstrations({f"obs_{episode}": OBS for episode in range(100)}, ToyEnv())
+
+
+def test_several_sets_keep_their_own_episodes_and_outcomes():
+    whole, cut = loaded(**TRANSITIONS), loaded(**STEPS, terminations=TERMINATED, truncations=LAST)
+    whole.save("sets/monday.npz")
+    cut.save("sets/tuesday.npz")
+    for source in ("sets", ["sets/monday.npz", cut], (TRANSITIONS, [cut]), [np.load("sets/monday.npz"), cut.fields()]):
+        load_demonstrations(source, ToyEnv()).save("both.npz")
+        data = load_demonstrations("both.npz", ToyEnv())
+        assert (data.ends.tolist(), steps_of(data)) == ([4, 8, 12, 16, 20, 24], sorted(steps_of(whole) + steps_of(cut)))
+    for other, message in ((dict(observations=OBS), "no actions"), (STEPS | dict(actions=OBS), "actions has shape")):
+        with pytest.raises(ValueError, match=rf"^demonstrations\[1\]: .*{message}"):
+            load_demonstrations([whole, other], ToyEnv())
 
 
 def test_a_replay_buffer_that_has_wrapped_round():
@@ -105,6 +201,12 @@ def test_an_array_that_may_mark_episodes_is_never_dropped(unknown):
     with pytest.raises(ValueError, match=f"array {list(unknown)[-1]}, which may mark episodes"):
         loaded(**STEPS, **unknown)
     assert_three_episodes(loaded(**STEPS, **unknown, truncations=LAST))
+
+
+@pytest.mark.parametrize("unknown", [STEP // 6, np.repeat(["left", "right"], 6), STEP % 2])
+def test_marks_do_not_excuse_an_array_that_changes_within_an_episode(unknown):
+    with pytest.raises(ValueError, match="array arm, which may mark episodes"):
+        loaded(**STEPS, truncations=STEP == 11, arm=unknown, log_probs=OBS[:, 0])
 
 
 def test_actions_in_other_units_are_refused_and_unclipped_ones_are_clipped():

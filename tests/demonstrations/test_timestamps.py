@@ -1,0 +1,161 @@
+"""In these logs the level counts the samples, so a true step raises it by one."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from sb3_ext.demonstrations import Demonstrations
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def log(samples, period="20min", start="2024-03-12 20:00", times=None):
+    times = np.asarray(samples if times is None else times)
+    return pd.DataFrame(dict(stamp=pd.Timestamp(start) + pd.Timedelta(period) * times, level=samples, valve=0.5))
+
+
+def read(source, **options):
+    return Demonstrations.from_table(source, "level", "valve", **options)
+
+
+def saved(frame, name="logs.csv", **options):
+    Path(name).parent.mkdir(exist_ok=True)
+    frame.to_csv(name, **{"index": False} | options)
+    return name
+
+
+def episodes(data):
+    """The first and last level of each."""
+    assert ((data.next_observations - data.observations)[data.has_outcome] == 1).all()
+    assert not data.terminations.any()
+    return np.c_[data.observations[data.ages == 0], data.observations[data.ends - 1]].tolist()
+
+
+def written(frame, form):
+    return saved(frame.assign(stamp=frame.stamp.dt.strftime(form)))
+
+
+def parquet(frame):
+    frame.to_parquet("logs.parquet")
+    return "logs.parquet"
+
+
+def seconds(frame):
+    return (frame.stamp - pd.Timestamp(0)).dt.total_seconds()
+
+
+FORMS = {
+    "column": lambda frame: frame,
+    "index": lambda frame: frame.set_index("stamp").rename_axis(None),
+    "index in a CSV file": lambda frame: saved(frame.set_index("stamp").rename_axis(None), index=True),
+    "index in Parquet": lambda frame: parquet(frame.set_index("stamp").rename_axis(None)),
+    "ISO": lambda frame: written(frame, "%Y-%m-%dT%H:%M:%S.%fZ"),
+    "year first": lambda frame: written(frame, "%Y/%m/%d %H:%M"),
+    "day first": lambda frame: written(frame, "%d/%m/%Y %H:%M:%S"),
+    "month first": lambda frame: written(frame, "%m/%d/%y %I:%M:%S %p"),
+    "German": lambda frame: written(frame, "%d.%m.%Y %H:%M:%S,000"),
+    "month's name": lambda frame: written(frame, "%d-%b-%y %H:%M:%S"),
+    "time of day": lambda frame: written(frame, "%H:%M:%S"),
+    "date and time": lambda frame: saved(frame.assign(stamp=frame.stamp.dt.date, Time=frame.stamp.dt.time)),
+    "since 1970": lambda frame: saved(frame.assign(timestamp=1000 * seconds(frame)).drop(columns="stamp")),
+    "hours": lambda frame: saved(
+        frame.assign(stamp=frame.level / 3).rename(columns={"stamp": "Time [h]"}), sep=";", decimal=","
+    ),
+    "elapsed": lambda frame: frame.assign(stamp=frame.stamp - frame.stamp.min()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_obvious_column_orders_the_rows_and_splits_them(form):
+    newest_first = log([*range(15), *range(11, 18), 19, 20, 21])[::-1]
+    with pytest.warns(
+        UserWarning, match="kept 21 steps in 2 episodes, of 25 rows(?s:.*)4 exact repeats.*\n.*1 gap, before row"
+    ):
+        assert episodes(read(FORMS[form](newest_first))) == [[0, 17], [19, 21]]
+
+
+def test_shuffled_rows_are_put_in_order_without_a_warning():
+    frame = log(range(50)).sample(frac=1, random_state=0)
+    assert "step every 1200 s" in (data := read(frame)).summary and episodes(data) == [[0, 49]]
+    assert episodes(read(frame.assign(stamp=frame.level * 0.1), time="stamp")) == [[0, 49]]
+    assert read(frame, time=False).observations[:, 0].tolist() == frame.level.tolist()
+
+
+def test_jitter_is_no_gap_and_a_lost_row_is_one():
+    rng = np.random.default_rng(0)
+    samples = np.flatnonzero(rng.random(5000) > 0.05)
+    with pytest.warns(UserWarning, match=f"{(np.diff(samples) > 1).sum()} gaps"):
+        episodes(read(log(samples, times=samples + rng.uniform(-0.2, 0.2, len(samples)))))
+    assert episodes(read(log(range(9), times=np.arange(9) + 0.7 * (np.arange(9) == 4)))) == [[0, 8]]
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 5), (5, 1), (1, 2), (1, 1.25)])
+@pytest.mark.parametrize("n_first", [30, 70])
+def test_a_change_of_the_period_is_refused_by_its_row(first, second, n_first):
+    times = np.cumsum(np.where(np.arange(100) < n_first, first, second))
+    with pytest.raises(ValueError, match=f"period changes from {first} s to {second} s at row {n_first + 2}\\b"):
+        read(saved(log(range(100), "1s", times=times)))
+
+
+def test_rows_that_are_logged_on_change_are_refused():
+    with pytest.raises(ValueError, match=r"not evenly spaced|period changes"):
+        read(log(range(200), times=np.random.default_rng(0).exponential(size=200).cumsum()))
+
+
+def test_a_date_that_can_be_read_two_ways():
+    name = written(log(range(30), start="2024-03-01 20:00"), "%d/%m/%Y %H:%M")
+    with pytest.raises(ValueError, match=r"row 2 has the date '01/03/2024 20:00'.*dayfirst=True"):
+        read(name)
+    assert episodes(read(name, dayfirst=True)) == [[0, 29]]
+    # Within one day, both readings give the same steps.
+    assert episodes(read(written(log(range(5), start="2024-03-01"), "%d/%m/%Y %H:%M"))) == [[0, 4]]
+    with pytest.raises(ValueError, match=r"row 14 has the date '13/03/2024 00:00'.*month first"):
+        read(written(log(range(30)), "%d/%m/%Y %H:%M"), dayfirst=False)
+
+
+def test_the_end_of_summer_time():
+    frame = log(range(20), start="2024-10-26 22:00")
+    frame["stamp"] = frame.stamp.dt.tz_localize("UTC").dt.tz_convert("Europe/Berlin")
+    assert episodes(read(frame)) == episodes(read(saved(frame))) == [[0, 19]]
+    with pytest.warns(UserWarning, match="6 rows that share a time but differ: rows 8 to 13"):
+        assert episodes(read(written(frame, "%Y-%m-%d %H:%M"))) == [[0, 5], [12, 19]]
+
+
+def test_a_row_without_a_time_is_a_gap():
+    Path("logs.csv").write_text(Path(saved(log(range(6)))).read_text().replace("2024-03-12 20:40:00", "Bad Input"))
+    with pytest.warns(UserWarning, match="1 row with no time in 'stamp': row 4"):
+        assert episodes(read("logs.csv")) == [[0, 1], [3, 5]]
+
+
+def test_units_side_by_side_need_their_labels():
+    frame = pd.concat([log(range(5)).assign(unit="a"), log(range(10, 15), times=range(5)).assign(unit="b")])
+    frame = frame.sort_values("stamp", kind="stable", ignore_index=True)
+    assert episodes(read(frame, episode="unit")) == [[0, 4], [10, 14]]
+    with pytest.raises(ValueError, match=r"most rows share their 'stamp'.*give episode"):
+        read(frame, time="stamp")
+
+
+def test_a_column_that_is_too_coarse_or_no_clock_leaves_the_rows_as_they_are():
+    with pytest.warns(UserWarning, match="Took each row as the next step"):
+        assert episodes(read(written(log([*range(12), *range(30, 42)], "20s"), "%Y-%m-%d %H:%M"))) == [[0, 11], [30, 41]]
+    durations = np.random.default_rng(0).random(40)
+    assert episodes(read(pd.DataFrame(dict(time=durations, level=range(40), valve=0)))) == [[0, 39]]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_clock_that_starts_anew_with_each_run(step):
+    frame = pd.DataFrame(dict(time=[0, 1, 2, 3, 0, 1, 2, 0, 1], level=[0, 1, 2, 3, 0, 1, 2, 7, 8], valve=np.arange(9) % 4))
+    assert episodes(read(frame[::step])) == [[0, 3], [0, 2], [7, 8]]
+
+
+def test_several_files_are_joined_only_where_one_goes_on_from_another():
+    names = [saved(log(samples), f"logs/{name}.csv") for name, samples in dict(c=range(6), a=range(4, 9), b=[20, 21]).items()]
+    Path("logs/README.md").write_text("level,valve")
+    for source in ("logs", "logs/*.csv", names, [log(range(6)), names[1:]]):
+        assert episodes(read(source)) == [[0, 8], [20, 21]]
+    assert episodes(read([log(range(4)), log(range(10, 14), times=np.arange(4) + 0.5)])) == [[0, 3], [10, 13]]
+    assert episodes(read([log(range(3)), log(range(3, 6))], time=False)) == [[0, 2], [3, 5]]
+    with pytest.raises(ValueError, match=r"table 2: .*no 'valve'"):
+        read([log(range(3)), log(range(3)).drop(columns="valve")])
