@@ -13,7 +13,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=int, default=5, help="fresh episodes to judge by (default: 5)")
     parser.add_argument("--feature-names", nargs="+", metavar="NAME", help="one for each number in an observation")
     parser.add_argument(
-        "--demonstrations", help="for an imitator, the expert's episodes (default: its own); for a world model, held-out logs"
+        "--demonstrations",
+        nargs="+",
+        help="for an imitator, the expert's episodes (default: its own); for a world model, held-out logs",
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gym-packages", nargs="+", default=[], help="modules that register the environment")

@@ -3,6 +3,7 @@
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
+from sb3_ext.common.outliers import without_spikes
 from sb3_ext.common.spaces import Batch, map_parts, parts, take
 
 _KNOWN = (VecNormalize, VecFrameStack, VecTransposeImage)
@@ -63,7 +64,10 @@ class ObservationPipeline:
             if isinstance(layer, VecNormalize) and layer.norm_obs and layer.training:
                 seen = parts(self.to_policy(raw, ages, rows, depth + 1))
                 for key, statistics in parts(layer.obs_rms).items():
-                    statistics.update_from_moments(seen[key].mean(0), seen[key].var(0), weight)
+                    part = seen[key]
+                    if part.dtype.kind == "f":
+                        part = without_spikes("the observations", part.reshape(len(part), -1)).reshape(part.shape)
+                    statistics.update_from_moments(part.mean(0), part.var(0), weight)
 
 
 def _stacking_axes(layer: VecFrameStack) -> Batch:

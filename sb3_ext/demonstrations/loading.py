@@ -110,6 +110,8 @@ def time_limit_of(env: VecEnv) -> int | None:
 
 def describe(source: DemonstrationsLike, default: str = "demonstrations") -> str:
     """How an error names the data."""
+    if isinstance(source, list | tuple) and len(source) == 1:
+        return describe(source[0], default)
     return os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "id", default)
 
 

@@ -126,6 +126,8 @@ class BC(Imitating):
         holdout_rows = holdout_rows[:: len(holdout_rows) // MAX_HOLDOUT + 1]
         if self._n_updates == 0:
             cloning.scale_by_expert(self.policy, expert, pipeline, always=True)
+        else:
+            cloning.adapt_to_expert(self.policy, expert, pipeline)
         batches = cloning.Batches(self.policy, expert, pipeline)
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name or type(self).__name__, progress_bar

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sb3_ext.common.arguments import arguments_for, require_between, require_integers
 from sb3_ext.common.normalization import normalizes_observations
+from sb3_ext.common.outliers import without_spikes
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.demonstrations.data import Demonstrations
@@ -141,6 +142,8 @@ class DAC(Adversarial, CompiledSAC):
         if not self.discriminator.is_scaled and self.num_timesteps == 0:
             assert self.env is not None
             fit_normalizers(expert, ObservationPipeline(self.env))
+        if self._follow_expert(expert):
+            self.policy.obs_scaler.count.zero_()
         return super()._setup_learn(*args, **kwargs)
 
     def _expert_sample(self, n: int) -> Transitions:
@@ -173,7 +176,7 @@ class DAC(Adversarial, CompiledSAC):
         expert, policy = self._expert_sample(N_SCALE_SAMPLES), self.policy
         both = expert if agent is None else expert.join(agent)
         if policy.obs_scaler.count == 0 and not normalizes_observations(self._vec_normalize_env):
-            policy.obs_scaler.update(both.obs)
+            policy.obs_scaler.update(both.obs.new_tensor(without_spikes("the observations", both.obs.cpu().numpy())))
         if agent is not None and not self.discriminator.is_scaled:
             actions = policy.unscale_action(both.action.cpu().numpy().reshape(-1, *self.action_space.shape))  # type: ignore[misc]
             self.discriminator.scale_by(self.discriminator.vector(policy.layout.unflatten(both.obs), actions))

@@ -16,6 +16,7 @@ from stable_baselines3.common.torch_layers import NatureCNN, create_mlp
 from stable_baselines3.common.vec_env import VecTransposeImage
 from torch import Tensor, nn
 
+from sb3_ext.common.outliers import without_spikes
 from sb3_ext.common.spaces import Batch, length, parts, take
 
 # The smallest picture that NatureCNN's filters fit. Smaller ones are flattened.
@@ -94,10 +95,14 @@ class Discriminator(nn.Module):
 
     def scale_by(self, vectors: Tensor) -> None:
         if len(self.mean):
-            std, mean = th.std_mean(vectors, 0)
+            std, mean = th.std_mean(th.as_tensor(without_spikes("the discriminator's inputs", vectors.cpu().numpy())), 0)
             self.mean.copy_(mean)
             self.std.copy_(th.where(std > 1e-6, std, 1))
         self.is_scaled.fill_(True)
+
+    def share_off_scale(self, observations: Batch, actions: np.ndarray | None) -> Tensor:
+        """For each column of the vector, the share of these steps on which it is clipped."""
+        return ((self.vector(observations, actions) - self.mean).abs() > MAX_SCALED * self.std).float().mean(0)
 
     def scaled(self, vector: Tensor, absorbing: Tensor) -> Tensor:
         """The first of the inputs. The absorbing state is all zeros, but for its (batch, 1) flag."""

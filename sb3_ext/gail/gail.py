@@ -138,8 +138,9 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         expert = self._expert_data()
         if not self._is_pretrained and self.pretrain_steps > 0 and expert.actions is not None:
             pretrain(self.policy, expert, ObservationPipeline(self.env), self.pretrain_steps)
-        elif not self._is_pretrained:
+        else:
             adapt_to_expert(self.policy, expert, ObservationPipeline(self.env))
+        self._follow_expert(expert)
         self._is_pretrained = True
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
 

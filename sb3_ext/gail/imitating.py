@@ -18,6 +18,7 @@ from sb3_ext.demonstrations.data import Demonstrations
 from sb3_ext.demonstrations.loading import DemonstrationsLike, describe, is_named, lasting_name, load_demonstrations
 from sb3_ext.gail import losses
 from sb3_ext.gail.discriminator import Discriminator
+from sb3_ext.onpolicy.units import MOVED_DATA, report_move
 
 STATISTICS = ("expert_loss", "agent_loss", "expert_accuracy", "agent_accuracy", "gradient_penalty")
 
@@ -117,6 +118,17 @@ class Adversarial(Imitating):
         self.discriminator_optimizer = th.optim.Adam(
             self.discriminator.parameters(), self._now("discriminator_learning_rate"), fused=True
         )
+
+    def _follow_expert(self, expert: Demonstrations) -> bool:
+        """If new demonstrations lie off the discriminator's scales, have those set anew, and say so."""
+        if not self.discriminator.is_scaled:
+            return False
+        rows = slice(None, None, len(expert) // 1000 + 1)
+        actions = None if expert.actions is None else expert.actions[rows]
+        if (has_moved := self.discriminator.share_off_scale(take(expert.observations, rows), actions) > MOVED_DATA).any():
+            report_move(has_moved)
+            self.discriminator.is_scaled.fill_(False)
+        return not self.discriminator.is_scaled
 
     def _discriminator_step(self, expert: list[Tensor], agent: list[Tensor]) -> Tensor:
         """One gradient step on the two sides' ``Discriminator.inputs``. It returns the ``STATISTICS``."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.losses import standardized
+from sb3_ext.common.outliers import without_spikes
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.metricrl import losses, rules
 from sb3_ext.metricrl.centres import CentreSearch
@@ -25,7 +26,7 @@ from sb3_ext.metricrl.rollouts import RawStates
 from sb3_ext.metricrl.validation import RATES, check_normalization, check_settings
 from sb3_ext.onpolicy.base import ExtOnPolicy
 from sb3_ext.onpolicy.episode_returns import EpisodeReturns
-from sb3_ext.onpolicy.units import adapt_units
+from sb3_ext.onpolicy.units import follow_units
 
 
 class Samples(NamedTuple):
@@ -189,7 +190,7 @@ class MetricRL(ExtOnPolicy):
 
     def _fit_critics(self) -> None:
         obs, returns = self._flat(self.rollout_buffer.observations), self._flat(self.rollout_buffer.returns)
-        adapt_units(self.policy, obs)
+        follow_units(self.policy, self.rollout_buffer.observations)
         self._update_learning_rate(self.policy.optimizer)
         for rows in self._minibatches(self.critic_epochs):
             loss = (self.policy.both_values(obs[rows]) - returns[rows]).square().mean()
@@ -202,7 +203,8 @@ class MetricRL(ExtOnPolicy):
     def _place_experts(self, samples: Samples) -> None:
         """The policy is still the default expert's alone, so none of this changes it."""
         if isinstance(self.distance_scale, str):
-            deviation = samples.states.std(0, correction=0)
+            states = samples.states.cpu().numpy().reshape(self.n_steps, self.n_envs, -1)
+            deviation = th.as_tensor(without_spikes("the observations", states)).flatten(0, 1).std(0, correction=0)
             scale = th.where(deviation > 1e-6, deviation, 1) * math.sqrt(len(deviation))
         else:
             scale = th.tensor(self.distance_scale).flatten()

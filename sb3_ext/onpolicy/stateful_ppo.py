@@ -18,11 +18,12 @@ from torch import Tensor
 
 from sb3_ext.common.arguments import require_between, require_booleans
 from sb3_ext.common.losses import clipped_surrogate, settled_scale, standardized
+from sb3_ext.common.outliers import REACH, find_spikes, report_spikes
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack, take
 from sb3_ext.onpolicy.base import ExtOnPolicy, timed_out_with_observation
 from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, reset_state
-from sb3_ext.onpolicy.units import adapt_units
+from sb3_ext.onpolicy.units import follow_units
 
 
 @dataclass(frozen=True)
@@ -220,12 +221,22 @@ class StatefulPPO(ExtOnPolicy):
     def _step_scale(self, advantage: Tensor) -> float:
         """Take note of a rollout's advantages, and return the share of the learning rate that they are worth."""
         deviation = advantage.std(correction=0).item()
-        self._n_rollouts += 1
-        self._mean_deviation += (deviation - self._mean_deviation) / self._n_rollouts
+        if deviation <= REACH * self._mean_deviation or not self._has_bad_reward():
+            self._n_rollouts += 1
+            self._mean_deviation += (deviation - self._mean_deviation) / self._n_rollouts
         scale = settled_scale(deviation, self.settling_threshold * self._mean_deviation)
         self.logger.record("train/advantage_std", deviation)
         self.logger.record("train/step_scale", scale)
         return scale
+
+    def _has_bad_reward(self) -> bool:
+        """One spike would make every later rollout seem settled. A large reward at an episode's end is taken to be meant."""
+        rewards = self.rollout_buffer.rewards[..., None]
+        spikes = find_spikes(rewards)
+        if spikes.any():
+            spikes &= ~self._rollout.dones.cpu().numpy()[..., None]
+        report_spikes("the rewards", rewards, spikes)
+        return bool(spikes.any())
 
     def _surrogate(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """PPO's loss for each sample, at the present settings."""
@@ -263,7 +274,7 @@ class StatefulPPO(ExtOnPolicy):
             if is_far:
                 break
         # Only after the update, which needs the policy to be the one that gathered the rollout.
-        adapt_units(self.policy, self._rollout.observations)
+        follow_units(self.policy, self._rollout.observations)
         for name, mean in zip(figures, th.stack(history).mean(0).tolist(), strict=True):
             self.logger.record(f"train/{name}", mean)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

@@ -3,6 +3,7 @@
 Both parts change nothing where the units are already near 1, as in Gymnasium's own tasks, for which PPO's settings were found.
 """
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +15,23 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
 from torch import Tensor, nn
 
+from sb3_ext.common.outliers import LASTING, find_spikes, report_spikes, without_spikes
 from sb3_ext.common.spaces import FEATURE_LIMIT, Batch, parts
 
 # Beyond these, a column's mean, or its deviation, is taken to be in physical units.
 USUAL_MEAN, USUAL_DEVIATIONS = 8.0, (1e-4, 12.0)
 # Bounds of ±b are left as they are for b in this range, and so are those too wide to be meant.
 USUAL_BOUNDS, HUGE = (0.3, 3.0), 1e9
+# Observations that are neither scaled nor clipped count as off their scale beyond this.
+UNSCALED_LIMIT = 100.0
+# The share of a set of demonstrations, and of a rollout, that must be off a column's scale for it to follow them.
+MOVED_DATA, MOVED_ROLLOUT = 0.1, 0.5
+
+
+def report_move(columns: Tensor) -> None:
+    """:param columns: Flags."""
+    moved = columns.nonzero().flatten().tolist()
+    warnings.warn(f"The inputs have moved to a new range in columns {moved}, and the scales follow them.", stacklevel=3)
 
 
 def action_units(space: spaces.Space) -> tuple[Tensor, Tensor] | None:
@@ -65,20 +77,50 @@ class ScaledFlatten(BaseFeaturesExtractor):
         self.register_buffer("limit", th.tensor(th.inf))
         self.register_buffer("is_adapted", th.tensor(False))
 
+    def _rows(self, observations: Any) -> np.ndarray:
+        """(steps, environments, features)."""
+        rows = th.as_tensor(observations).cpu().numpy()
+        return rows.reshape(len(rows), -1, self.features_dim)
+
+    def _is_off_scale(self, rows: np.ndarray) -> np.ndarray:
+        return np.abs(rows - self.shift.cpu().numpy()) > (self.scale * self.limit.clamp(max=UNSCALED_LIMIT)).cpu().numpy()
+
     def adapt(self, observations: Any, always: bool = False) -> None:
-        """Only the first call counts, since the layers above depend on the result."""
-        if self.is_adapted:
+        """To a whole set of data. The layers above depend on the result, so a later call changes only what no longer fits."""
+        rows = self._rows(observations)
+        columns = th.as_tensor(self._is_off_scale(rows).mean((0, 1)) > MOVED_DATA) | ~self.is_adapted.cpu()
+        if not columns.any():
             return
-        rows = th.as_tensor(observations).cpu().reshape(-1, len(self.shift)).double()
-        std, mean = th.std_mean(rows, 0, correction=0)
+        if self.is_adapted:
+            report_move(columns)
+        std, mean = th.std_mean(th.as_tensor(without_spikes("the observations", rows)).double(), (0, 1), correction=0)
         varies = std > 1e-6 * mean.abs()
         is_odd = (mean.abs() > USUAL_MEAN) | (std > USUAL_DEVIATIONS[1]) | (varies & (std < USUAL_DEVIATIONS[0]))
-        if always or is_odd.any():
-            self.shift.copy_(mean)
+        if always or is_odd.any() or self.is_adapted:
             # What has been constant may start to vary, as a setpoint does.
-            self.scale.copy_(th.where(varies, std, th.where(mean != 0, mean.abs() / 4, 1)))
-            self.limit.fill_(FEATURE_LIMIT)
+            scale = th.where(varies, std, th.where(mean != 0, mean.abs() / 4, 1))
+            self.shift.copy_(th.where(columns, mean, self.shift.cpu()))
+            self.scale.copy_(th.where(columns, scale, self.scale.cpu()))
+            if columns.all():
+                self.limit.fill_(FEATURE_LIMIT)
         self.is_adapted.fill_(True)
+
+    def follow(self, observations: Any) -> None:
+        """After each rollout. A column that was off its scale for most of it, unseen by the policy, is centred anew."""
+        if not self.is_adapted:
+            return self.adapt(observations)
+        if not (is_off := self._is_off_scale(rows := self._rows(observations))).any():
+            return
+        spikes = find_spikes(rows) & is_off
+        report_spikes("the observations", rows, spikes)
+        is_off &= ~spikes
+        has_moved = (is_off.mean((0, 1)) > MOVED_ROLLOUT) & (is_off.sum((0, 1)) >= LASTING)
+        if has_moved.any():
+            report_move(th.as_tensor(has_moved))
+        for column in np.flatnonzero(has_moved):
+            # The scale does not grow with the distance moved, so that a move back shows as well.
+            moved = rows[..., column][is_off[..., column]].astype(float)
+            self.shift[column], self.scale[column] = moved.mean(), max(moved.std(), self.scale[column].item())
 
     def forward(self, observations: Tensor) -> Tensor:
         return ((observations.reshape(-1, self.features_dim) - self.shift) / self.scale).clamp(-self.limit, self.limit)
@@ -107,6 +149,12 @@ def _scalers(policy: BasePolicy) -> Iterator[tuple[str, ScaledFlatten]]:
 
 
 def adapt_units(policy: BasePolicy, observations: Batch, always: bool = False) -> None:
-    """Show a policy's scalers the observations that it gets."""
+    """Show a policy's scalers a set of demonstrations' observations, as it gets them."""
     for key, scaler in _scalers(policy):
         scaler.adapt(parts(observations)[key], always)
+
+
+def follow_units(policy: BasePolicy, observations: Batch) -> None:
+    """The same for a rollout's (steps, environments, ...) observations."""
+    for key, scaler in _scalers(policy):
+        scaler.follow(parts(observations)[key])
