@@ -17,7 +17,7 @@ from sb3_ext.demonstrations.tables.names import plain, positions
 # The header and the notation are judged from this many characters.
 HEAD_SIZE, MAX_TITLE_LINES = 1_000_000, 100
 # Each piece has a cost for every column, so a wide file's pieces keep some height.
-CELLS_AT_ONCE, LEAST_ROWS_AT_ONCE = 2_000_000, 1000
+CELLS_AT_ONCE, LEAST_ROWS_AT_ONCE = 500_000, 1000
 _MARKED = {mark: re.compile(rf"[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for mark in ".,"}
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 

@@ -176,7 +176,8 @@ def _timeline(
     if clock is None:
         timeline = as_written(rows.files, labels, rows.jumps, rows.where)
     else:
-        contents = pd.util.hash_pandas_object(pd.DataFrame(np.hstack(list(rows.numbers.values()))), index=False).to_numpy()
+        columns = pd.DataFrame(dict(enumerate(column for part in rows.numbers.values() for column in part.T)), copy=False)
+        contents = pd.util.hash_pandas_object(columns, index=False).to_numpy()
         timeline = in_time(clock, rows.files, labels, contents, rows.where)
         if len(bad) > 0:
             losses.append(f"Dropped {count(len(bad), 'row')} with no time in {name!r}: {rows.places(bad)}.")

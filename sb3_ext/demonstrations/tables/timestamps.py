@@ -21,6 +21,7 @@ _DATES = (
 _HAS_DATE = re.compile(rf"([A-Za-z]+,? )?({'|'.join(_DATES)})")
 _CLOCK = re.compile(r"\d+:\d\d(:\d\d([.,]\d+)?)?( ?[AaPp][Mm])?$")
 _DAY_AND_MONTH = r"^\D*(\d\d?)([-/.])(\d\d?)[-/.]\d\d"
+_MINUTES = re.compile(r":(\d\d)(?::(\d\d(?:[.,]\d+)?))?")
 _NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?$")
 # Larger numbers count from 1970, and not from the start of a run.
 EPOCH_TIMES = 1e9
@@ -113,10 +114,18 @@ def read_clock(cells: pd.Series, dayfirst: bool | None, is_named: bool, where: C
 
 def _written_out(text: pd.Series, dayfirst: bool | None, is_named: bool, where: Callable[[int], str]) -> np.ndarray:
     """Dates in any notation. Reading one is slow, so that is done once for each hour, and the rest is added."""
-    found = text.str.extract(r"^(.*?\d):(\d\d)(?::(\d\d(?:[.,]\d+)?))?(.*)$")
-    within_hour = np.nan_to_num(60 * _numbers(found[1])) + np.nan_to_num(_numbers(found[2]))
-    codes, unique = pd.factorize((found[0] + ":00" + found[3]).fillna(text))
-    hours = pd.Series(unique).where(lambda hours: hours.str.contains(r"\d\W|\W\d"))
+    unique: dict[str, int] = {}
+
+    def split(cell: str) -> tuple[int, float]:
+        if (found := _MINUTES.search(cell)) is None:
+            return unique.setdefault(cell, len(unique)), 0
+        hour = f"{cell[: found.start()]}:00{cell[found.end() :]}"
+        return unique.setdefault(hour, len(unique)), 60 * int(found[1]) + float((found[2] or "0").replace(",", "."))
+
+    codes, within_hour = np.fromiter(map(split, text.tolist()), np.dtype((float, 2)), len(text)).T
+    codes, hours = codes.astype(int), pd.Series(list(unique))
+    # A lone word or number, such as "May" or "now", is no time.
+    hours = hours.where(hours.str.contains(r"\d\W|\W\d"))
     first, mark, second = (column for _, column in hours.str.extract(_DAY_AND_MONTH).items())
 
     def read(is_dayfirst: bool) -> np.ndarray:
