@@ -48,8 +48,9 @@ def test_demonstrations_are_split_at_a_bad_reading(space, fault, lost, place):
         (Box(0, 400, (1,)), dict(observations=(20, 0))),
         (UNBOUNDED, dict(observations=(slice(55, 61), 5000))),
         (UNBOUNDED, dict(rewards=(20, 5000))),
+        (Box(299, 301, (1,)), dict(observations=([20, 21, 22], [[302], [305], [302]]))),
     ],
-    ids=["within bounds", "lasting", "a rare reward"],
+    ids=["within bounds", "lasting", "a rare reward", "overstepped bounds"],
 )
 def test_what_may_be_real_is_kept(space, fault):
     assert load_demonstrations(logs(**fault), SpacesOnly(space, VALVE)).has_outcome.sum() == 60

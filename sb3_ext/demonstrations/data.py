@@ -184,7 +184,7 @@ class Demonstrations:
 
 def joined(sets: Sequence[Demonstrations]) -> Demonstrations:
     """The episodes of all the sets, one after the other. They have actions or rewards only if each set does."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name in ("observations", "actions", "rewards", "terminations", "truncations"):
         values = [getattr(each, name) for each in sets]
         fields[name] = None if any(value is None for value in values) else concatenate(values)

@@ -12,6 +12,15 @@ from sb3_ext.demonstrations.names import Fields, is_per_step, observation_names,
 _FLAGS = ("terminations", "truncations", "dones", "is_last")
 
 
+def holds_a_set(arrays: Mapping[str, Any]) -> bool:
+    """Whether a dict in a list is a set of demonstrations by itself, and not just one episode."""
+    if isinstance(arrays, np.lib.npyio.NpzFile) or "indices" in arrays or "env_id" in arrays:
+        return True
+    fields = renamed(arrays)
+    has_inner_end = any(np.any(np.ravel(fields.get(name, 0))[:-1] == 1) for name in _FLAGS)
+    return has_inner_end or "episode_lengths" in fields or "episode_ends" in fields
+
+
 def from_episodes(episodes: Sequence[Mapping[str, Any]]) -> Fields:
     """A list with a dict of arrays for each episode."""
     each = [renamed(episode) for episode in episodes]
@@ -44,7 +53,7 @@ def _joined(fields: Fields) -> Fields:
     for name in filter(is_per_step, joined):
         if len(set(np.subtract(_sizes(fields[name]) or 0, lengths or 0).ravel())) > 1:
             raise ValueError(f"{name} and {counted} do not differ in length by the same amount in every episode")
-    return {name: value for name, value in fields.items() if name == "env_id"} | joined | {"episode_lengths": lengths}
+    return joined | {"episode_lengths": lengths, "env_id": fields.get("env_id")}
 
 
 def laid_end_to_end(fields: Fields, space: spaces.Space) -> Fields:
@@ -82,13 +91,13 @@ def _unpadded_lengths(fields: Fields, seen: np.ndarray, n_steps: int, is_box: bo
     for name in _FLAGS:
         if fields.get(name) is not None and np.size(fields[name]) == is_flagged.size:
             is_flagged |= np.reshape(fields[name], size) == 1
-    if fields.get("mask") is not None or seen.dtype.kind not in "biuf":
-        mask = np.reshape(fields["mask"], size) != 0 if np.size(fields.get("mask")) == is_flagged.size else None
-        # Any other mask is dealt with in the flat layout.
-        is_tail = (
-            mask is not None and (mask[:, 1:] <= mask[:, :-1]).all() and not (is_flagged & ~mask)[:, 1:][mask[:, :-1]].any()
-        )
-        return mask.sum(1) if is_tail else None  # type: ignore[union-attr]
+    if np.size(fields.get("mask", 0)) == is_flagged.size > 1:
+        mask = np.reshape(fields["mask"], size) != 0
+        # A mask that hides more than the ends of the rows, or a flagged step, is judged in the flat layout.
+        is_tail = (mask[:, 1:] <= mask[:, :-1]).all() and not (is_flagged & ~mask)[:, 1:][mask[:, :-1]].any()
+        return mask.sum(1) if is_tail else None
+    if seen.dtype.kind not in "biuf":
+        return None
     rows = seen.reshape(*seen.shape[:2], -1)[:, -n_steps:]
     _refuse_steps_first(fields, rows, is_flagged)
     is_nan = np.isnan(rows).all(2)

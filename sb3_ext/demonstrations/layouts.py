@@ -22,7 +22,9 @@ def _flags(name: str, value: Any, n_steps: int) -> np.ndarray:
 def _marked_ends(fields: Fields, n_steps: int) -> dict[str, np.ndarray]:
     """For each array that marks episodes without saying how they ended, the (steps,) flags of their last steps."""
     given = {name for name in fields if fields[name] is not None}
-    found = {name: _flags(name, fields[name], n_steps) for name in ("dones", "is_last") if name in given}
+    found: dict[str, np.ndarray] = {
+        name: _flags(name, fields[name], n_steps) for name in ("dones", "is_last") if name in given
+    }
     for name in sorted({"episode_starts", "is_first"} & given):
         found[name] = np.append(_flags(name, fields[name], n_steps)[1:], False)
     if "episode_ids" in given:
@@ -87,7 +89,7 @@ def _breaks(fields: Fields, n_steps: int) -> np.ndarray:
     if not following:
         return np.zeros(n_steps, bool)
     for name in dict.fromkeys([*observation_names(fields), *following]):
-        if np.shape(following.get(name)) != np.shape(fields.get(name)) or np.shape(fields.get(name))[:1] != (n_steps,):
+        if (shape := np.shape(fields.get(name, 0))) != np.shape(following.get(name, 0)) or shape[:1] != (n_steps,):
             raise ValueError(f"next_{name} must have the shape of {name}, with a row for each of the {n_steps} steps")
     return breaks({name: np.asarray(fields[name]) for name in following}, following)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import parse_env_id
-from numpy.lib.npyio import NpzFile
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
@@ -20,7 +19,7 @@ from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.demonstrations import formats
 from sb3_ext.demonstrations.checking import checked
 from sb3_ext.demonstrations.data import Demonstrations, joined
-from sb3_ext.demonstrations.episodes import from_episodes
+from sb3_ext.demonstrations.episodes import from_episodes, holds_a_set
 from sb3_ext.demonstrations.layouts import flat_layout
 from sb3_ext.demonstrations.names import Fields
 from sb3_ext.demonstrations.tables.sources import TABLE_SUFFIXES
@@ -52,12 +51,8 @@ def load_demonstrations(source: DemonstrationsLike, env: gym.Env | VecEnv, exact
 
 
 def _is_list_of_sets(source: DemonstrationsLike) -> bool:
-    """A list of plain dicts is one set, with an episode in each."""
-    return isinstance(source, list | tuple) and not all(isinstance(item, Mapping) and not _is_whole(item) for item in source)
-
-
-def _is_whole(arrays: Mapping[str, Any]) -> bool:
-    return isinstance(arrays, NpzFile) or not {"indices", "env_id", "episode_lengths", "episode_ends"}.isdisjoint(arrays)
+    """A list of dicts with one episode in each is one set."""
+    return isinstance(source, list | tuple) and not all(isinstance(item, Mapping) and not holds_a_set(item) for item in source)
 
 
 def _separate(source: DemonstrationsLike, name: str = "demonstrations") -> Iterator[tuple[DemonstrationsLike, str]]:

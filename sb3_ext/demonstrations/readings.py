@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.common.outliers import find_spikes
+from sb3_ext.common.outliers import find_spikes, usual_limits
 
 # What loggers write for "no data". A simulator may well mean the positive ones, as "nothing in range".
 NEGATIVE_CODES = (-999, -999.25, -999.9, -9999, -9999.9, -9999.99, -32767, -32768, -99999, -999999)
@@ -17,7 +17,7 @@ HUGE = 1e9
 def find_codes(rows: np.ndarray, codes: Sequence[float]) -> np.ndarray:
     """(steps, columns) flags of the codes that stand apart from the rest of their column. A counter may pass through one."""
     with np.errstate(over="ignore"):
-        is_code = np.isin(rows.astype(np.float32), np.float32(codes)) | (np.abs(rows) >= 1e30)
+        is_code = np.isin(rows.astype(np.float32), np.array(codes, np.float32)) | (np.abs(rows) >= 1e30)
     for column in np.flatnonzero(is_code.any(0)):
         values = rows[:, column].astype(float)
         others = values[~is_code[:, column] & np.isfinite(values)]
@@ -31,7 +31,7 @@ def find_codes(rows: np.ndarray, codes: Sequence[float]) -> np.ndarray:
 
 
 def find_bad_readings(batch: np.ndarray, space: spaces.Space, with_spikes: bool = True) -> np.ndarray:
-    """(steps, columns) flags of codes, of spikes, and of what lies beyond the bounds by more than their whole width.
+    """(steps, columns) flags of codes, of spikes, and of what lies far from both the bounds and the other readings.
 
     A number within finite bounds is believed.
 
@@ -46,7 +46,11 @@ def find_bad_readings(batch: np.ndarray, space: spaces.Space, with_spikes: bool 
     some, low, high = rows[:, columns], low[columns], high[columns]
     is_bad = find_codes(some, NEGATIVE_CODES)
     if with_spikes:
-        is_bad |= find_spikes(some) | (some / 2 < low - high / 2) | (some / 2 > high - low / 2)
+        is_bad |= find_spikes(some)
+        if (is_far := (some / 2 < low - high / 2) | (some / 2 > high - low / 2)).any():
+            # An environment may overstep its own bounds, but it gets there by degrees.
+            least, most = usual_limits(np.where(is_far, np.median(some, 0), some))
+            is_bad |= is_far & ((some < least) | (some > most))
     is_doubted[:, columns] &= is_bad
     return is_doubted
 

@@ -174,7 +174,7 @@ def test_several_sets_keep_their_own_episodes_and_outcomes():
     whole, cut = loaded(**TRANSITIONS), loaded(**STEPS, terminations=TERMINATED, truncations=LAST)
     whole.save("sets/monday.npz")
     cut.save("sets/tuesday.npz")
-    for source in ("sets", ["sets/monday.npz", cut], (TRANSITIONS, [cut]), [np.load("sets/monday.npz"), cut.fields()]):
+    for source in ("sets", ["sets/monday.npz", cut], (TRANSITIONS, cut.fields()), [np.load("sets/monday.npz"), [cut]]):
         load_demonstrations(source, ToyEnv()).save("both.npz")
         data = load_demonstrations("both.npz", ToyEnv())
         assert (data.ends.tolist(), steps_of(data)) == ([4, 8, 12, 16, 20, 24], sorted(steps_of(whole) + steps_of(cut)))

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_ext import GAIL
 from sb3_ext.checkpoint import ResumableCallback, resume
+from sb3_ext.demonstrations import load_demonstrations
 from sb3_ext.gail.discriminator import Steps
 from tests.algorithms import random_demonstrations, tiny
 from tests.support import SignalAt, ToyEnv, differences, snapshot
@@ -157,3 +158,10 @@ def test_cloning_steps_hold_the_policy_to_the_expert_while_ppo_trains():
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):
         tiny("gail", **settings)
+
+
+def test_a_list_of_files_is_saved_by_name_and_data_is_not():
+    name = "shipped:Pendulum-v1"
+    for given, saved in (([name] * 2, [name] * 2), ([name, load_demonstrations(name, gym.make("Pendulum-v1"))], None)):
+        GAIL("MlpPolicy", "Pendulum-v1", given).save("model")
+        assert GAIL.load("model").demonstrations == saved

@@ -7,7 +7,7 @@ import pandas as pd
 
 FLAG_WORDS = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}
 # Digits among marks alone are a number in another notation. To drop such cells would drop all the large or negative values.
-NUMBER_LIKE = re.compile(r"[^a-zA-Z<>\d]*\d(?:[^a-zA-Z]|[eE][+-]?\d)*")
+NUMBER_LIKE = re.compile(r"[^\w<>]*\d(?:[\W\d_]|[eE][+-]?\d)*")
 
 
 def to_numbers(column: pd.Series, decimal: str = ".", thousands: str | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -18,7 +18,7 @@ def to_numbers(column: pd.Series, decimal: str = ".", thousands: str | None = No
         raise ValueError(f"column {column.name!r} holds times, not numbers")
     if (is_filled := column.notna().to_numpy()).any() and np.ndim(column.iloc[is_filled.argmax()]) > 0:
         return _vectors(column, is_filled), np.zeros(len(column), bool)
-    text = column.astype(str)
+    text = column.astype(str).str.replace("\N{MINUS SIGN}", "-", regex=False)
     if thousands:
         text = text.str.replace(thousands, "", regex=False)
     if decimal != ".":

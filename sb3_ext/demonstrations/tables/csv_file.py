@@ -19,6 +19,7 @@ HEAD_SIZE, MAX_TITLE_LINES = 1_000_000, 100
 # Each piece has a cost for every column, so a wide file's pieces keep some height.
 CELLS_AT_ONCE, LEAST_ROWS_AT_ONCE = 500_000, 1000
 _MARKED = {mark: re.compile(rf"[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for mark in ".,"}
+_STAMP = re.compile(r"\d\d[-/:]\d")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -39,33 +40,40 @@ def _is_remark(cell: str) -> bool:
     return not re.search(r"\d", cell) and cell.lower() not in FLAG_WORDS
 
 
+def _is_units(row: list[str], used: set[int]) -> bool:
+    """A row with a timestamp is a sample, however bad its other cells are."""
+    return not any((column in used and _holds_number(cell)) or _STAMP.search(cell) for column, cell in enumerate(row))
+
+
+def _find_header(head: list[str], names: Sequence[Any], separators: str) -> tuple[list[str], str, int]:
+    """The first line that holds the most of ``names``, the separator that gives that, and the line's number."""
+    wanted = set(map(plain, names))
+    options = (
+        (next(csv.reader([line.removeprefix("# ")], delimiter=sep, skipinitialspace=True), []), sep, number)
+        for number, line in enumerate(head[:MAX_TITLE_LINES], 1)
+        for sep in separators
+    )
+    best = max(options, key=lambda option: len(wanted.intersection(map(plain, option[0]))), default=None)
+    if best is None or wanted.isdisjoint(map(plain, best[0])):
+        raise ValueError(
+            f"no line near its top names any of the columns {', '.join(map(str, names[:10]))}. It begins with "
+            f"{''.join(head[:5]).strip()[:100]!r}. Give sep, if that is none of , ; | and tab"
+        )
+    return best
+
+
 class CsvFile:
-    """Its header is the first line that holds the most of ``names``, under whichever separator gives that."""
+    """What the head of a file shows of its layout, and then its rows."""
 
     def __init__(self, path: Path, names: Sequence[Any], numeric: Sequence[Any], notation: Notation) -> None:
         self.path, self.encoding, self.thousands = path, notation.encoding or "utf-8-sig", notation.thousands
         with path.open(encoding=self.encoding) as file:
             head = [*islice(file, 3), *file.readlines(HEAD_SIZE)]
-        wanted = set(map(plain, names))
-        options = (
-            (next(csv.reader([line.removeprefix("# ")], delimiter=sep, skipinitialspace=True), []), sep, number)
-            for number, line in enumerate(head[:MAX_TITLE_LINES], 1)
-            for sep in notation.sep or ",;\t|"
-        )
-        self.header, self.sep, self.n_above = max(
-            options, key=lambda o: len(wanted & {*map(plain, o[0])}), default=([], "", 0)
-        )
-        if not wanted & set(map(plain, self.header)):
-            raise ValueError(
-                f"no line near its top names any of the columns {', '.join(map(str, names[:10]))}. It begins with "
-                f"{''.join(head[:5]).strip()[:100]!r}. Give sep, if that is none of , ; | and tab"
-            )
+        self.header, self.sep, self.n_above = _find_header(head, names, notation.sep or ",;\t|")
         used = set(positions(numeric, self.header).values())
         rows = list(self._rows(head[self.n_above :]))
-        if len(rows) > 1 and not any(
-            (column in used and _holds_number(cell)) or re.search(r"\d\d[-/:]\d", cell) for column, cell in enumerate(rows[0])
-        ):
-            self.n_above, rows = self.n_above + 1, rows[1:]  # A row of units.
+        if len(rows) > 1 and _is_units(rows[0], used):
+            self.n_above, rows = self.n_above + 1, rows[1:]
         lengths = multimode(len(row) for row in rows if any(row))
         self.usual_length = len(self.header) if len(self.header) in lengths or not lengths else lengths[0]
         padded = [(row + [""] * len(self.header))[: len(self.header)] for row in rows if any(row)]
@@ -146,9 +154,8 @@ class CsvFile:
         options: dict[str, Any] = dict(sep=self.sep, decimal=self.decimal, thousands=self.thousands, skipinitialspace=True)
         options |= dict(header=None, names=range(width), index_col=False, skip_blank_lines=False, low_memory=False)
         options |= dict(dtype=dict.fromkeys(others, str), chunksize=max(CELLS_AT_ONCE // width, LEAST_ROWS_AT_ONCE))
-        options |= dict(
-            keep_default_na=False, na_values={column: ["", *self.texts.get(column, [])] for column in range(width)}
-        )
+        blanks = {column: ["", *self.texts.get(column, [])] for column in range(width)}
+        options |= dict(keep_default_na=False, na_values=blanks)
         with self._body() as file:
             for piece in pd.read_csv(file, **options):
                 piece = piece.loc[lengths[piece.index] > 0, sorted({*numeric, *others})]

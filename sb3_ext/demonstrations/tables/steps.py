@@ -219,7 +219,7 @@ def _steps(rows: Rows, roles: Roles, timeline: Timeline) -> dict[str, Any]:
     terminations, truncations = (given.get(name, no_flags)[:, 0] == 1 for name in ("terminated", "truncated"))
     ends = terminations | truncations | np.append(timeline.starts[1:], True)
     is_unseen, is_unusable = _has_nan(seen), _has_nan(given | {"": no_flags})
-    fields = {"actions": given.get("actions"), "rewards": given["reward"][:, 0] if "reward" in given else None}
+    fields: dict[str, Any] = {"actions": given.get("actions"), "rewards": given["reward"][:, 0] if "reward" in given else None}
     fields = {name: value if value is None else value.astype(np.float32) for name, value in fields.items()}
     if roles.next_observations is not None:
         following = map_parts(stacked, roles.next_observations)

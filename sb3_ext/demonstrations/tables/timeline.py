@@ -124,8 +124,8 @@ def _require_one_period(elapsed: np.ndarray, is_usual: np.ndarray, unit: str, wh
         )
     if is_usual.mean() < 0.5:
         raise ValueError(
-            f"the rows are not evenly spaced in time, from {where(is_usual.argmin())} on. Resample them to one period, or "
-            "give time=False to take each as one step"
+            f"the rows are not evenly spaced in time, from {where(int(is_usual.argmin()))} on. Resample them to one period, "
+            "or give time=False to take each as one step"
         )
 
 
