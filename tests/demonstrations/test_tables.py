@@ -65,7 +65,7 @@ SAVED_AS = {
     "trailing separators": HEADER + "".join(ROWS).replace("\n", ",\n"),
     "one trailing separator": CLEAN.replace("-3,0", "-3,0,"),
     "flags in words": CLEAN.replace(",0\n", ",FALSE\n").replace(",1\n", ",True\n"),
-    "units": HEADER + "s,,cm,m3/h,%\n" + "".join(ROWS),
+    "units": HEADER + "s,,cm,m3/h,[1]\n" + "".join(ROWS),
     "typographic minus": CLEAN.replace("-", "\u2212"),
     "NumPy's header": "# " + CLEAN,
     "labels that pandas takes for gaps": CLEAN.replace(",a,", ",NA,").replace(",b,", ",None,"),
@@ -204,6 +204,11 @@ def test_rows_that_are_empty_or_filtered_out_are_not_joined_over():
     for source in (frame, frame.dropna(), "logs.csv", "logs.parquet"):
         with pytest.warns(UserWarning, match="Split at 1"):
             assert pairs(Demonstrations.from_table(source, "level", "valve")) == [[1, 2], [2, 3], [8, 9]]
+
+
+def test_an_empty_line_is_an_empty_cell_where_there_is_one_column():
+    with pytest.warns(UserWarning, match="before row 5"):
+        assert pairs(read("level\n1\n2\n\n8\n9\n\n", columns=dict(observations="level"))) == [[1, 2], [8, 9]]
 
 
 def test_a_code_is_a_reading_where_it_fits_in_or_the_user_says_so():

@@ -57,6 +57,9 @@ FORMS = {
     "month first": lambda frame: written(frame, "%m/%d/%y %I:%M:%S %p"),
     "German": lambda frame: written(frame, "%d.%m.%Y %H:%M:%S,000"),
     "month's name": lambda frame: written(frame, "%d-%b-%y %H:%M:%S"),
+    "a zone's name": lambda frame: written(frame, "%Y-%m-%d %H:%M:%S CET"),
+    "compact": lambda frame: written(frame.assign(time=frame.stamp.dt.strftime("%Y%m%dT%H%M%S")), "day"),
+    "C's": lambda frame: written(frame, "%a %b %d %H:%M:%S %Y"),
     "time of day": lambda frame: written(frame, "%H:%M:%S"),
     "date and time": lambda frame: saved(frame.assign(stamp=frame.stamp.dt.date, Time=frame.stamp.dt.time)),
     "since 1970": lambda frame: saved(frame.assign(timestamp=1000 * seconds(frame)).drop(columns="stamp")),
@@ -88,6 +91,7 @@ def test_jitter_is_no_gap_and_a_lost_row_is_one():
     samples = np.flatnonzero(rng.random(5000) > 0.05)
     with pytest.warns(UserWarning, match=f"{(np.diff(samples) > 1).sum()} gaps"):
         episodes(read(log(samples, times=samples + rng.uniform(-0.2, 0.2, len(samples)))))
+    assert episodes(read(log(range(3000), times=np.arange(3000) + rng.uniform(-0.3, 0.3, 3000)))) == [[0, 2999]]
     assert episodes(read(log(range(9), times=np.arange(9) + 0.7 * (np.arange(9) == 4)))) == [[0, 8]]
 
 

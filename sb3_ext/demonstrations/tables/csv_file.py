@@ -42,7 +42,8 @@ def _is_remark(cell: str) -> bool:
 
 def _is_units(row: list[str], used: set[int]) -> bool:
     """A row with a timestamp is a sample, however bad its other cells are."""
-    return not any((column in used and _holds_number(cell)) or _STAMP.search(cell) for column, cell in enumerate(row))
+    has_number = any(_holds_number(cell) and cell[0] not in "[(" for column, cell in enumerate(row) if column in used)
+    return not has_number and not any(map(_STAMP.search, row))
 
 
 def _find_header(head: list[str], names: Sequence[Any], separators: str) -> tuple[list[str], str, int]:
@@ -148,7 +149,7 @@ class CsvFile:
         if not (lengths > 0).any():
             return
         # An empty line is only spacing, but a row of empty cells may stand for a sample that is missing.
-        n_missing = np.cumsum(-lengths >= min(len(self.header), 2))[lengths > 0]
+        n_missing = np.cumsum(-lengths >= (2 if len(self.header) > 1 else 0))[lengths > 0]
         self.jumps = np.diff(n_missing, prepend=n_missing[0]) > 0
         width = max(np.abs(lengths).max(), len(self.header))
         options: dict[str, Any] = dict(sep=self.sep, decimal=self.decimal, thousands=self.thousands, skipinitialspace=True)

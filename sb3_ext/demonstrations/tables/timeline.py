@@ -106,9 +106,10 @@ def _with_restarts(runs: np.ndarray, times: np.ndarray, contents: np.ndarray) ->
 def is_regular(lengths: np.ndarray) -> np.ndarray:
     """Flags of the steps, given in periods, that took one period up to jitter.
 
-    A late stamp makes one step long and the next one short. A missing row is not made up for.
+    A late stamp makes one step long and the next one short. After a missing row, the stamps stay late: the three
+    after the step are compared with the three before it.
     """
-    around = np.convolve(lengths - 1, np.ones(3))[1:-1]
+    around = np.convolve(lengths - 1, np.array([1, 2, 3, 2, 1]) / 3)[2:-2]
     return (np.abs(lengths - 1) <= JITTER) | ((np.abs(around) <= JITTER) & (lengths < 1.9))
 
 
@@ -122,9 +123,10 @@ def _require_one_period(elapsed: np.ndarray, is_usual: np.ndarray, unit: str, wh
             f"the sampling period changes from {before:.5g}{unit} to {after:.5g}{unit} at {where(change)}. A step must "
             "always take the same time: resample the rows, or keep those of one period"
         )
-    if is_usual.mean() < 0.5:
+    is_even = np.abs(elapsed / np.quantile(elapsed, 0.5, method="lower") - 1) <= JITTER
+    if is_even.mean() < 0.5:
         raise ValueError(
-            f"the rows are not evenly spaced in time, from {where(int(is_usual.argmin()))} on. Resample them to one period, "
+            f"the rows are not evenly spaced in time, from {where(int(is_even.argmin()))} on. Resample them to one period, "
             "or give time=False to take each as one step"
         )
 

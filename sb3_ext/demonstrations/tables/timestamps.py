@@ -16,10 +16,12 @@ _DATES = (
     r"\d\d?[-/]\d\d?[-/]\d\d",
     r"\d\d?\.\d\d?\.(\d{4}|\d\d )",
     r"\d\d?\W{0,2}[A-Za-z]{3,9}\W\d\d",
-    r"[A-Za-z]{3,9} \d\d?,? \d{4}",
+    r"[A-Za-z]{3,9}  ?\d\d?,? (\d{4}|\d\d:)",
 )
 _HAS_DATE = re.compile(rf"([A-Za-z]+,? )?({'|'.join(_DATES)})")
 _CLOCK = re.compile(r"\d+:\d\d(:\d\d([.,]\d+)?)?( ?[AaPp][Mm])?$")
+_OTHER_STAMP = re.compile(r"\d{8}T\d|.*\d:\d\d")
+_ZONE_NAME = r" [A-Z]{2,3}T$"
 _DAY_AND_MONTH = r"^\D*(\d\d?)([-/.])(\d\d?)[-/.]\d\d"
 _MINUTES = re.compile(r":(\d\d)(?::(\d\d(?:[.,]\d+)?))?")
 _NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?$")
@@ -58,11 +60,13 @@ def obvious_time_columns(header: Sequence[Any], sample: pd.DataFrame, taken: set
             clocks += [(is_named, -column)] if is_named or column <= 1 else []
         elif is_named and _mostly(_NUMBER, cells) and _counts_time(_numbers(cells)):
             counters.append(column)
+        elif is_named and _mostly(_OTHER_STAMP, cells):
+            dates.append((cells.nunique(), is_named, -column))
     date, clock = [-max(found)[-1] if found else None for found in (dates, clocks)]
     if date is None:
         return counters[:1] if clock is None else [clock]
     days = sample.iloc[:, date].dropna()
-    if (days.astype(str).str.contains(":")).any():
+    if days.astype(str).str.contains(r":|\dT\d").any():
         return [date]
     if clock is not None and sample.iloc[:, clock].dtype.kind != "m":
         return [date, clock]
@@ -101,7 +105,7 @@ def read_clock(cells: pd.Series, dayfirst: bool | None, is_named: bool, where: C
         return Clock(numbers, bool((numbers > EPOCH_TIMES).mean() > 0.5), "")
     text = cells.astype(str).str.strip().where(cells.notna())
     times = _seconds(
-        pd.to_datetime(text.where(text.str.match(r"\d{4}-", na=False)), format="ISO8601", utc=True, errors="coerce")
+        pd.to_datetime(text.where(text.str.match(r"\d{4}-|\d{8}T", na=False)), format="ISO8601", utc=True, errors="coerce")
     )
     if len(rest := np.flatnonzero(np.isnan(times) & cells.notna().to_numpy())) > 0:
         times[rest] = _written_out(text.iloc[rest], dayfirst, is_named, lambda row: where(rest[row]))
@@ -126,6 +130,8 @@ def _written_out(text: pd.Series, dayfirst: bool | None, is_named: bool, where: 
     codes, hours = codes.astype(int), pd.Series(list(unique))
     # A lone word or number, such as "May" or "now", is no time.
     hours = hours.where(hours.str.contains(r"\d\W|\W\d"))
+    # pandas refuses names such as CET. Without them, these are local times.
+    hours = hours.str.replace(_ZONE_NAME, "", regex=True)
     first, mark, second = (column for _, column in hours.str.extract(_DAY_AND_MONTH).items())
 
     def read(is_dayfirst: bool) -> np.ndarray:
