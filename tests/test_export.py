@@ -1,27 +1,31 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch as th
-from sb3_contrib import RecurrentPPO
+from gymnasium import spaces
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from sb3_ext.export import export_onnx
+from sb3_ext import OptionPPO
+from sb3_ext.common.spaces import stack
+from sb3_ext.export import export_onnx, graph
+from sb3_ext.export.statistics import find_statistics
 from sb3_ext.zoo.saved_runs import load_run
 from tests.algorithms import tiny, tiny_flags
-from tests.contract.test_export import assert_file_acts_as_predict
-from tests.support import ToyEnv, sb3_ext
+from tests.contract.test_export import InKelvin, assert_file_acts_as_predict
+from tests.stored.make import FOLDER_2, observations
+from tests.support import ROOT, ToyEnv, sb3_ext
 
 
 @pytest.mark.parametrize(
     ("algorithm", "policy", "env"),
     [
-        (PPO, "MlpPolicy", "Pendulum-v1"),
-        (SAC, "MlpPolicy", "Pendulum-v1"),
         (DQN, "MlpPolicy", "FrozenLake-v1"),
         (RecurrentPPO, "MlpLstmPolicy", "Pendulum-v1"),
     ],
@@ -41,11 +45,99 @@ def test_pictures_go_in_as_the_environment_gives_them():
     np.testing.assert_allclose(actions, model.predict(pictures, deterministic=True)[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_stacked_frames_are_each_normalised():
     model = tiny("metricrl", VecNormalize(VecFrameStack(make_vec_env("Pendulum-v1"), 2))).learn(30)
     model.env.training = False
     export_onnx(model, "policy.onnx")
     assert_file_acts_as_predict(model)
+
+
+def run_file(**given):
+    return onnxruntime.InferenceSession("policy.onnx").run(["action"], given)[0]
+
+
+def test_frames_that_are_stacked_after_normalisation_from_an_episodes_start():
+    def stacked(wrap):
+        env = make_vec_env(ToyEnv, 2, seed=0, env_kwargs=dict(obs="dict", action="asymmetric", length=4))
+        return VecFrameStack(wrap(env), 3)
+
+    env, raw_env = stacked(lambda env: VecNormalize(env, training=False)), stacked(lambda env: env)
+    env.venv.obs_rms["a"].mean += 0.7
+    env.venv.obs_rms["b"].mean += 2
+    model = SAC("MultiInputPolicy", env, buffer_size=1, seed=0, policy_kwargs=dict(net_arch=[8]))
+    with pytest.warns(UserWarning, match="exactly 0"):
+        export_onnx(model, "policy.onnx")
+    obs, raw = env.reset(), raw_env.reset()
+    for _ in range(6):
+        expected = model.predict(obs, deterministic=True)[0]
+        np.testing.assert_allclose(run_file(**{f"obs.{key}": part for key, part in raw.items()}), expected, atol=1e-4)
+        obs, raw = env.step(expected)[0], raw_env.step(expected)[0]
+
+
+class Attention(BaseFeaturesExtractor):
+    """It reads one entry alone."""
+
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.layer = th.nn.TransformerEncoderLayer(2, 2, 4, batch_first=True)
+
+    def forward(self, obs):
+        return self.layer(obs["place"]).flatten(1)
+
+
+def test_float64_far_from_zero_with_attention_and_an_entry_that_is_not_read():
+    toy = ToyEnv()
+    place, near = spaces.Box(5e6, 5e6 + 2, (2, 2), np.float64), spaces.Box(-1, 1, (1,), np.float64)
+    toy.observation_space, toy.action_space = spaces.Dict(place=place, near=near), spaces.Box(7e6, 7e6 + 1, (1,), np.float64)
+    env = VecNormalize(DummyVecEnv([lambda: toy]), training=False)
+    env.obs_rms["place"].mean += 5e6 + 1
+    model = SAC("MultiInputPolicy", env, buffer_size=1, policy_kwargs=dict(net_arch=[8], features_extractor_class=Attention))
+    export_onnx(model, "policy.onnx")
+    raw = stack([toy.observation_space.sample() for _ in range(20)])
+    actions = run_file(**{"obs.place": raw["place"], "obs.near": raw["near"].astype(np.float32)})
+    np.testing.assert_allclose(actions, model.predict(env.normalize_obs(raw), deterministic=True)[0], atol=1e-4, rtol=0)
+    assert th.backends.mha.get_fastpath_enabled() and str(ROOT).encode() not in Path("policy.onnx").read_bytes()
+
+
+def test_action_masks_are_an_input():
+    export_onnx(MaskablePPO("MlpPolicy", ToyEnv(action="multi_discrete"), policy_kwargs=dict(net_arch=[8])), "policy.onnx")
+    masks = np.bool_([[1, 0, 0, 0, 1], [0, 1, 0, 1, 0]])
+    assert run_file(obs=np.zeros((2, 3), np.float32), action_masks=masks).tolist() == [[0, 2], [1, 1]]
+
+
+def test_wide_bounds_hide_no_error_from_the_check(monkeypatch):
+    env = ToyEnv()
+    env.action_space = spaces.Box(-1e6, 1e6, (30,))
+    monkeypatch.setattr(graph, "env_actions", lambda policy, actions: actions + 1e-3 * (th.arange(30) == 0))
+    with pytest.raises(ValueError, match="does not give the actions"):
+        export_onnx(PPO("MlpPolicy", env, policy_kwargs=dict(net_arch=[8])), "policy.onnx")
+
+
+def reloaded(algorithm, env):
+    own = dict(n_steps=8, batch_size=8, n_epochs=1) if algorithm is PPO else dict(buffer_size=10)
+    algorithm("MlpPolicy", env, seed=0, **own, policy_kwargs=dict(net_arch=[8])).learn(8).save("stock")
+    return algorithm.load("stock")
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC])
+def test_a_stock_model_that_lacks_its_statistics(algorithm):
+    env = VecNormalize(make_vec_env(lambda: InKelvin(ToyEnv())))
+    with pytest.raises(ValueError, match="Pass their statistics"):
+        export_onnx(model := reloaded(algorithm, env), "policy.onnx")
+    assert find_statistics(model, env).source is env and find_statistics(model, False).source is None
+    with pytest.raises(ValueError, match="is a new one"):
+        export_onnx(algorithm.load("stock", VecNormalize(env.venv)), "policy.onnx")
+    with pytest.warns(UserWarning, match="does not say") if algorithm is SAC else nullcontext():
+        assert find_statistics(reloaded(algorithm, env.venv), None).source is None
+
+
+def test_a_file_from_the_second_release_has_the_interface_that_todays_has():
+    stored = onnxruntime.InferenceSession(FOLDER_2 / "option_ppo.onnx")
+    export_onnx(model := OptionPPO.load(FOLDER_2 / "option_ppo"), "policy.onnx")
+    given = dict(obs=np.float32(observations(model)))
+    given |= dict(state=np.zeros((len(given["obs"]), 2), np.float32), episode_start=np.ones(len(given["obs"]), bool))
+    np.testing.assert_allclose(run_file(**given), stored.run(["action"], given)[0], atol=1e-6)
 
 
 class ThroughNumPy(FlattenExtractor):

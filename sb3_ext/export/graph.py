@@ -1,5 +1,10 @@
-"""A policy's deterministic ``predict``, from raw observations to actions in the environment's units, as a module to trace."""
+"""A policy's deterministic ``predict``, from raw observations to actions in the environment's units, as a module to trace.
 
+A policy with a state has ``initial_state(n_envs)``, a tuple of tensors with the environments first, and
+``step(obs, state, deterministic)``, whose result starts with the actions and the next state. Any other has ``_predict``.
+"""
+
+import inspect
 from typing import Any
 
 import numpy as np
@@ -8,18 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor, nn
 
-from sb3_ext.common.normalization import ObservationStatistics
-from sb3_ext.common.spaces import parts
-
-
-def normalize(statistics: ObservationStatistics, obs: Any, inverse: bool = False) -> Any:
-    """``ObservationStatistics.normalize``, or its inverse, on tensors. Frames may have been stacked since."""
-    seen = parts(obs)
-    for key, (mean, deviation, limit) in statistics.scales().items():
-        repeats = [size // own for size, own in zip(tuple(map(int, seen[key].shape[1:])), mean.shape, strict=True)]
-        shift, scale = (th.tensor(np.tile(part, repeats), dtype=th.float32) for part in (mean, deviation))
-        seen[key] = seen[key] * scale + shift if inverse else ((seen[key] - shift) / scale).clamp(-limit, limit)
-    return seen if isinstance(obs, dict) else seen[""]
+from sb3_ext.export.inputs import Inputs, needs_float64
 
 
 def env_actions(policy: BasePolicy, actions: Tensor) -> Tensor:
@@ -28,21 +22,23 @@ def env_actions(policy: BasePolicy, actions: Tensor) -> Tensor:
     actions = actions.reshape(-1, *(space.shape or ()))
     if not isinstance(space, spaces.Box):
         return actions.long()
-    low, high = (th.tensor(bound, dtype=th.float32) for bound in (space.low, space.high))
+    is_wide = space.dtype == np.float64 and needs_float64(space.low, space.high - space.low)
+    low, high = (th.tensor(bound, dtype=th.float64 if is_wide else th.float32) for bound in (space.low, space.high))
+    actions = actions.to(low.dtype)
     return low + (actions + 1) / 2 * (high - low) if policy.squash_output else th.minimum(th.maximum(actions, low), high)
 
 
 def first_state(policy: Any, n_envs: int) -> tuple[Tensor, ...]:
     """The parts of a policy's state at the start of an episode, each with the environments first. Most have none."""
     if hasattr(policy, "initial_state"):
-        return tuple(policy.initial_state(n_envs))
+        return tuple(policy.initial_state(n_envs) or ())
     if hasattr(policy, "lstm_hidden_state_shape"):
         n_layers, _, size = policy.lstm_hidden_state_shape
         return th.zeros(n_envs, n_layers, size), th.zeros(n_envs, n_layers, size)
     return ()
 
 
-def _step_lstm(policy: Any, obs: Any, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+def _step_lstm(policy: Any, obs: Any, state: tuple[Tensor, ...]) -> tuple[Tensor, list[Tensor]]:
     """sb3-contrib's own step loops over its batch in Python, which a trace would fix at one size."""
     features = BasePolicy.extract_features(policy, obs, policy.pi_features_extractor)
     output, following = policy.lstm_actor(features[None], tuple(part.transpose(0, 1).contiguous() for part in state))
@@ -50,33 +46,42 @@ def _step_lstm(policy: Any, obs: Any, state: list[Tensor]) -> tuple[Tensor, list
     return distribution.get_actions(deterministic=True), [part.transpose(0, 1) for part in following]
 
 
+def _n_masks(policy: Any) -> int:
+    if "action_masks" not in inspect.signature(policy._predict).parameters:
+        return 0
+    # A binary action has a flag for each of its two values.
+    return spaces.flatdim(policy.action_space) * (2 if isinstance(policy.action_space, spaces.MultiBinary) else 1)
+
+
 class Deployed(nn.Module):
-    """Its inputs are the parts of an observation and, if the policy has a state, that state as one vector and a flag.
+    """Its inputs are in the order of ``input_names``. A state is one vector."""
 
-    :param transposed: The parts that are pictures with their channels last, which the policy takes with them first.
-    """
-
-    def __init__(self, policy: Any, statistics: ObservationStatistics, transposed: set[str]) -> None:
+    def __init__(self, policy: Any, inputs: Inputs) -> None:
         super().__init__()
-        self.policy, self.statistics, self.transposed = policy, statistics, transposed
-        self.keys = list(parts(policy.observation_space))
-        self.state_parts = [(part.shape[1:], part.dtype) for part in first_state(policy, 1)]
-        self.state_sizes = [shape.numel() for shape, _ in self.state_parts]
+        self.policy, self.inputs, self.n_masks = policy, inputs, _n_masks(policy)
+        first = first_state(policy, 1)
+        self.state_parts = [(part.shape[1:], part.dtype) for part in first]
+        self.state_sizes = [part.numel() for part in first]
+        self.register_buffer("start", th.cat([th.zeros(0), *(part.flatten().float() for part in first)])[None])
+        self.input_names = [f"obs.{key}".removesuffix(".") for key in inputs.spaces]
+        self.input_names += ["state", "episode_start"] * bool(first) + ["action_masks"] * bool(self.n_masks)
+        self.output_names = ["action", *["next_state"] * bool(first)]
 
-    def forward(self, *inputs: Tensor) -> Any:
-        seen = dict(zip(self.keys, inputs, strict=False))
-        is_dict = isinstance(self.policy.observation_space, spaces.Dict)
-        seen = parts(normalize(self.statistics, seen if is_dict else seen[""]))
-        seen = {key: part.permute(0, 3, 1, 2) if key in self.transposed else part for key, part in seen.items()}
-        obs = seen if is_dict else seen[""]
+    def forward(self, *tensors: Tensor) -> Any:
+        given = dict(zip(self.input_names, tensors, strict=True))
+        seen = self.inputs.seen(dict(zip(self.inputs.spaces, tensors, strict=False)))
+        obs = seen if isinstance(self.policy.observation_space, spaces.Dict) else seen[""]
         if not self.state_parts:
-            return env_actions(self.policy, self.policy._predict(obs, deterministic=True))
-        flat, episode_start = inputs[len(self.keys) :]
-        pieces = th.where(episode_start[:, None], th.zeros_like(flat), flat).split(self.state_sizes, 1)
-        state = [piece.reshape(-1, *shape).to(dtype) for piece, (shape, dtype) in zip(pieces, self.state_parts, strict=True)]
+            masks = {"action_masks": given["action_masks"]} if self.n_masks else {}
+            return env_actions(self.policy, self.policy._predict(obs, deterministic=True, **masks))
+        pieces = th.where(given["episode_start"][:, None], self.get_buffer("start"), given["state"]).split(self.state_sizes, 1)
+        n = given["state"].shape[0]
+        state = tuple(
+            piece.reshape(n, *shape).to(dtype) for piece, (shape, dtype) in zip(pieces, self.state_parts, strict=True)
+        )
         if hasattr(self.policy, "initial_state"):
-            actions, state, _ = self.policy.step(obs, tuple(state), deterministic=True)
+            actions, following, *_ = self.policy.step(obs, state, deterministic=True)
         else:
-            actions, state = _step_lstm(self.policy, obs, state)
-        following = [part.reshape(-1, size).float() for part, size in zip(state, self.state_sizes, strict=True)]
-        return env_actions(self.policy, actions), th.cat(following, 1)
+            actions, following = _step_lstm(self.policy, obs, state)
+        flat = [part.reshape(n, size).float() for part, size in zip(following, self.state_sizes, strict=True)]
+        return env_actions(self.policy, actions), th.cat(flat, 1)

@@ -1,121 +1,111 @@
-"""Writes a model's deterministic policy as an ONNX file, and checks the file against ``predict``."""
+"""Writes a model's deterministic policy as an ONNX file."""
 
+import contextlib
 import copy
 import io
+import logging
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.save_util import load_from_pkl
-from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.common.copying import forget_distributions
 from sb3_ext.common.extras import import_extra
 from sb3_ext.common.files import atomic_write
-from sb3_ext.common.normalization import ObservationStatistics, normalizes_observations
-from sb3_ext.common.pipeline import ObservationPipeline
-from sb3_ext.common.spaces import parts, stack
-from sb3_ext.export.graph import Deployed, normalize
+from sb3_ext.export.checking import check, example
+from sb3_ext.export.graph import Deployed
+from sb3_ext.export.inputs import Inputs
+from sb3_ext.export.statistics import find_statistics
 
-EXPORT_FORMAT = 1
-OPSET = 17
-# The file is traced on a batch of one size and tried on another, over this many steps.
-TRACED_BATCH, TRIED_BATCH, N_TRIED_STEPS = 2, 23, 4
-# Rounding may tip a close choice between discrete actions.
-TOLERANCE, MAX_SHARE_WRONG = 1e-3, 0.05
+EXPORT_FORMAT = 2
+OPSET = 18
+TRACED_BATCH = 5
 
 
-def _input_spaces(model: BaseAlgorithm) -> tuple[dict[str, spaces.Space], set[str]]:
-    """Pictures go in as the environment gives them, if the model has one to ask."""
-    found, transposed = parts(model.observation_space), set()
-    for layer in [] if model.env is None else ObservationPipeline(model.env).layers[:1]:
-        if isinstance(layer, VecTransposeImage) and not layer.skip:
-            found = parts(layer.venv.observation_space)
-            transposed = {key for key, space in found.items() if is_image_space(space)}
-    return found, transposed
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    """Quiet, since the check says whether any of the exporter's doubts matter; and without what a graph cannot hold."""
+    distribution, is_fused, level = (
+        th.distributions.Distribution,
+        th.backends.mha.get_fastpath_enabled(),
+        logging.root.manager.disable,
+    )
+    is_validated = distribution._validate_args
+    distribution.set_default_validate_args(False)
+    th.backends.mha.set_fastpath_enabled(False)
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()), th.no_grad():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+        th.backends.mha.set_fastpath_enabled(is_fused)
+        distribution.set_default_validate_args(is_validated)
 
 
-def _samples(found: dict[str, Any], statistics: ObservationStatistics, n: int, seed: int) -> list[np.ndarray]:
-    batches, scales, rng = [], statistics.scales(), np.random.default_rng(seed)
-    for key, space in copy.deepcopy(found).items():
-        space.seed(seed)
-        if key in scales:
-            mean, deviation = (np.resize(part, space.shape) for part in scales[key][:2])
-            batch = rng.normal(mean, deviation, (n, *mean.shape))
-        else:
-            batch = stack([space.sample() for _ in range(n)])
-        if batch.dtype.kind == "f":
-            batch = batch.clip(-1e6, 1e6).astype(np.float32)
-        batches.append(batch if isinstance(space, spaces.Box) else batch.astype(np.int64))
-    return batches
+def _distances(x1: Any, x2: Any, p: float, compute_mode: int | None = None) -> Any:
+    """``torch.cdist``, which the exporter lacks."""
+    op = import_extra("onnxscript", "onnx").opset18
+    gaps = op.Abs(op.Sub(op.Unsqueeze(x1, [-2]), op.Unsqueeze(x2, [-3])))
+    return op.Pow(op.ReduceSum(op.Pow(gaps, op.CastLike(p, gaps)), [-1], keepdims=0), op.CastLike(1 / p, gaps))
 
 
-def _check(content: bytes, module: Deployed, found: dict[str, spaces.Space], names: list[str]) -> None:
-    """A trace keeps only the path that it took, and turns whatever goes through NumPy into a constant."""
-    runtime = import_extra("onnxruntime", "onnx")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    used = {node.name for node in session.get_inputs()}
-    policy, state, flat, wrong = module.policy, None, np.zeros((TRIED_BATCH, sum(module.state_sizes)), np.float32), []
-    space = policy.action_space
-    tolerance = TOLERANCE * np.minimum(space.high - space.low, 1e6) if isinstance(space, spaces.Box) else 0
-    for step in range(N_TRIED_STEPS):
-        raw, starts = _samples(found, module.statistics, TRIED_BATCH, step + 1), np.arange(TRIED_BATCH) % (step + 1) == 0
-        given = dict(zip(names, [*raw, flat, starts], strict=False))
+def _trace(module: Deployed) -> Any:
+    tensors = tuple(map(th.as_tensor, example(module, TRACED_BATCH, np.random.default_rng(0))[0].values()))
+    options: dict[str, Any] = {"input_names": module.input_names, "output_names": module.output_names}
+    options["custom_translation_table"] = {th.ops.aten._cdist_forward.default: _distances}
+    with _exporting():
         try:
-            actions, *following = session.run(None, {name: array for name, array in given.items() if name in used})
+            traced = th.export.export(module, tensors, dynamic_shapes=(tuple({0: th.export.Dim.DYNAMIC} for _ in tensors),))
+            program: Any = th.onnx.export(traced, opset_version=OPSET, verbose=False, **options)
         except Exception as error:
-            raise ValueError(
-                f"This policy cannot be exported: its graph fails on a batch of another size ({error})"
-            ) from error
-        tensors = dict(zip(found, map(th.as_tensor, raw), strict=True))
-        seen = {key: part.numpy() for key, part in parts(normalize(module.statistics, tensors.get("", tensors))).items()}
-        expected, state = policy.predict(seen.get("", seen), state, starts, deterministic=True)
-        wrong.append(actions.shape != expected.shape or np.mean(~(np.abs(actions - expected) <= tolerance)))
-        flat = following[0] if following else flat
-    if np.mean(wrong) > MAX_SHARE_WRONG or not used >= set(names[: len(found)]):
-        raise ValueError("This policy cannot be exported: its graph does not give the actions that predict does.")
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
+            raise ValueError(f"This policy cannot be exported: {str(cause).strip().partition(chr(10))[0]}") from error
+    graph = program.model_proto
+    for value in (*graph.graph.input, *graph.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    # The exporter notes each node's source line, with the paths of this machine.
+    for node in graph.graph.node:
+        del node.metadata_props[:]
+    return graph
 
 
-def export_onnx(model: BaseAlgorithm, path: str | Path, vec_normalize: VecNormalize | str | Path | None = None) -> None:
+def export_onnx(
+    model: BaseAlgorithm, path: str | Path, vec_normalize: VecNormalize | str | Path | Literal[False] | None = None
+) -> None:
     """Write the deterministic policy of any model, ours or stock, with its normalisation and action scaling inside.
 
     The input ``obs`` is a batch of raw observations, or ``obs.KEY`` for each entry of a Dict, and the output is ``action``.
-    A policy with a state also takes ``state`` and ``episode_start``, and gives ``next_state``. Nothing is written unless
-    the file agrees with ``predict``.
+    A policy with a state also takes ``state`` and ``episode_start``, and gives ``next_state``. One that masks its actions
+    takes ``action_masks``. Nothing is written unless the file agrees with ``predict``.
 
-    :param vec_normalize: The statistics, or their file, for a model that was loaded without its ``VecNormalize``.
+    :param vec_normalize: The statistics, or their file, for a model that was loaded without its ``VecNormalize``. False
+        says that a stock model saw raw observations.
     :param model: The model to export.
     :param path: The file to write.
     """
-    onnx = import_extra("onnx", "onnx")
-    normalizer: Any = load_from_pkl(vec_normalize) if isinstance(vec_normalize, str | Path) else vec_normalize
-    normalizer = normalizer or model.get_vec_normalize_env()
-    if getattr(model, "_expects_normalized_obs", False) and not normalizes_observations(normalizer):
-        raise ValueError("This policy was trained on normalised observations. Pass their statistics as vec_normalize.")
+    onnx, _ = import_extra("onnx", "onnx"), import_extra("onnxscript", "onnx")
+    inputs = Inputs(model, find_statistics(model, vec_normalize))
     forget_distributions(model.policy)
-    policy = copy.deepcopy(model.policy).to("cpu").requires_grad_(False)
-    found, transposed = _input_spaces(model)
-    module = Deployed(policy, ObservationStatistics(normalizer), transposed).eval()
-    inputs = [th.as_tensor(batch) for batch in _samples(found, module.statistics, TRACED_BATCH, 0)]
-    names, outputs = [f"obs.{key}".removesuffix(".") for key in found], ["action"]
-    if module.state_sizes:
-        inputs += [th.zeros(TRACED_BATCH, sum(module.state_sizes)), th.zeros(TRACED_BATCH, dtype=th.bool)]
-        names, outputs = [*names, "state", "episode_start"], [*outputs, "next_state"]
-    options: dict[str, Any] = {"f": (traced := io.BytesIO()), "input_names": names, "output_names": outputs}
-    options |= {"dynamic_axes": {name: {0: "batch"} for name in names + outputs}, "opset_version": OPSET, "dynamo": False}
-    with warnings.catch_warnings(), th.no_grad():
-        # The check below says whether any of the tracer's doubts matter.
-        warnings.simplefilter("ignore")
-        th.onnx.export(module, tuple(inputs), **options)
-    graph = onnx.load_from_string(traced.getvalue())
+    policy = copy.deepcopy(model.policy).to("cpu").requires_grad_(False).eval()
+    # Tracing leaves its stand-ins for tensors in the policy's distributions, so it gets a copy of its own.
+    graph = _trace(Deployed(copy.deepcopy(policy), inputs).eval())
     onnx.helper.set_model_props(graph, {"sb3_ext_format": str(EXPORT_FORMAT), "algorithm": type(model).__name__})
-    _check(content := graph.SerializeToString(), module, found, names)
+    # A GPU rounds too coarsely to be compared with.
+    check(content := graph.SerializeToString(), Deployed(policy, inputs), model if model.device.type == "cpu" else policy)
     with atomic_write(Path(path)) as file:
         file.write(content)
+    if inputs.n_frames > 1 and all(inputs.spaces[key].contains(np.zeros_like(inputs.spaces[key].low)) for key in inputs.axes):
+        warnings.warn(
+            "The file takes the oldest frames of a stack to lie before the episode's start if all their numbers are exactly "
+            "0. If your task can give such an observation, pass 1e-30 for one of its numbers.",
+            stacklevel=2,
+        )

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from sb3_ext.common.normalization import ObservationStatistics
 from sb3_ext.common.spaces import Batch, length, map_parts
-from sb3_ext.export.graph import env_actions, normalize
+from sb3_ext.export.graph import env_actions
+from sb3_ext.export.inputs import normalize
 from sb3_ext.residual_sac.stateful import StatefulController
 
 

@@ -39,11 +39,11 @@ class InKelvin(gym.ObservationWrapper):
         return 300 + 20 * obs
 
 
-@pytest.mark.parametrize("kind", ["normalised", "dict", pytest.param("kelvin", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["dict", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("box", "kelvin"))])
 def test_the_exported_file_acts_as_predict_does(name, kind):
     contract = CONTRACTS[name]
     obs = "dict" if kind == "dict" and "dict" in contract.observations else "box"
-    action = "asymmetric" if kind != "dict" and "asymmetric" in contract.actions else contract.actions[-1]
+    action = "asymmetric" if kind != "box" and "asymmetric" in contract.actions else contract.actions[-1]
     options = dict(env_kwargs=dict(obs=obs, action=action, length=5), wrapper_class=None if kind == "dict" else InKelvin)
     env = make_vec_env(ToyEnv, 3, **options)
     env = env if kind == "kelvin" else VecNormalize(env)
