@@ -1,5 +1,4 @@
 # Entries marked "Measured" have results in docs/rainbow.md.
-# v_min and v_max must cover the discounted returns: watch train/clipped_mass.
 
 default: &default
   policy: MlpPolicy
@@ -17,13 +16,11 @@ CartPole-v1:
   <<: *default
   n_timesteps: 50000
   n_steps: 20
-  v_min: 0
 
 # Measured.
 Acrobot-v1:
   <<: *default
   n_steps: 5
-  v_max: 0
   noise_std: 0.2
 
 # The paper's settings, with a tenth of its replay buffer. Needs ale-py and OpenCV.

@@ -136,7 +136,7 @@ CONTRACTS = {
         actions=("box", "asymmetric"),
     ),
     "rainbow": Contract(
-        tiny=_DQN | dict(n_atoms=9, v_min=0, v_max=4),
+        tiny=_DQN | dict(n_atoms=9),
         doc_page="rainbow.md",
         quick_values=dict(learning_rate=0.02),
         **_Q_LEARNING,

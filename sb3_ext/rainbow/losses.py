@@ -21,6 +21,18 @@ def categorical_target(probs: Tensor, rewards: Tensor, discounts: Tensor, atoms:
     return target, (probs * ((unclipped - position).abs() > 0.5)).sum(1)
 
 
+def resampling(old: Tensor, new: Tensor, outside: float = -12.0) -> tuple[Tensor, Tensor]:
+    """The (new, old) matrix and the (new,) offset that take logits from one row of evenly spaced atoms to another.
+
+    A new atom gets the mean of the logits near it. One beyond the old range gets the edge's, lowered by ``outside``.
+    """
+    spacing = th.maximum(old[1] - old[0], new[1] - new[0])
+    nearest = new.clamp(old[0], old[-1])
+    weights = (1 - (nearest[:, None] - old).abs() / spacing).clamp(min=0)
+    distance = (new - nearest).abs()
+    return weights / weights.sum(1, keepdim=True), outside * ((distance - distance.min()) / spacing).clamp(max=1)
+
+
 def categorical_kl(logits: Tensor, target: Tensor) -> Tensor:
     """(batch,) KL(target ‖ prediction). Unlike the cross-entropy, it is 0 when there is nothing left to learn."""
     return (th.xlogy(target, target) - target * logits.log_softmax(1)).sum(1)

@@ -38,9 +38,18 @@ class RainbowNetwork(QNetwork):
     """The last hidden layer and the output are the noisy ones. With ``dueling``, the output's first row is the value."""
 
     atoms: Tensor
+    has_range: Tensor
 
     def __init__(
-        self, *args: Any, dueling: bool, n_atoms: int, v_min: float, v_max: float, noisy: bool, noise_std: float, **kwargs: Any
+        self,
+        *args: Any,
+        dueling: bool,
+        n_atoms: int,
+        v_min: float | None,
+        v_max: float | None,
+        noisy: bool,
+        noise_std: float,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.dueling, self.n_atoms, self.v_min, self.v_max, self.noisy, self.noise_std = (
@@ -51,12 +60,36 @@ class RainbowNetwork(QNetwork):
             noisy,
             noise_std,
         )
-        self.register_buffer("atoms", th.linspace(v_min, v_max, n_atoms), persistent=False)
+        # Only atoms that follow the task are saved.
+        follows = None in (v_min, v_max)
+        self.register_buffer("atoms", self._atoms(-1, 1), persistent=follows)
+        self.register_buffer("has_range", th.tensor(not follows), persistent=follows)
         widths, layers = [self.features_dim, *self.net_arch, (int(self.action_space.n) + dueling) * n_atoms], []
         for index, sizes in enumerate(pairwise(widths)):
             is_noisy = noisy and index >= len(widths) - 3
             layers += [NoisyLinear(*sizes, noise_std) if is_noisy else nn.Linear(*sizes), self.activation_fn()]
         self.q_net = nn.Sequential(*layers[:-1])
+
+    def _atoms(self, low: float, high: float) -> Tensor:
+        """An end that was given stays. If the other lies on its wrong side, it keeps the width instead."""
+        width = high - low
+        low, high = low if self.v_min is None else self.v_min, high if self.v_max is None else self.v_max
+        if high <= low:
+            low, high = (high - width, high) if self.v_min is None else (low, low + width)
+        return th.linspace(low, high, self.n_atoms)
+
+    @th.no_grad()
+    def move_atoms(self, low: float, high: float, keep_predictions: bool) -> None:
+        """:param keep_predictions: Change the last layer, so that its distributions stay about as they are."""
+        atoms, head = self._atoms(low, high).to(self.atoms.device), self.q_net[-1]
+        if keep_predictions and not th.equal(atoms, self.atoms):
+            matrix, offset = losses.resampling(self.atoms, atoms)
+            for parameter in head.parameters():
+                rows = parameter.view(len(parameter) // self.n_atoms, self.n_atoms, -1)
+                # Offsets that all actions share pass through the dueling sum once.
+                rows.copy_(matrix @ rows + offset[:, None] * (parameter is head.bias))
+        self.atoms.copy_(atoms)
+        self.has_range.fill_(True)
 
     def outputs(self, obs: PyTorchObs, with_noise: bool) -> Tensor:
         """(batch, actions, atoms) logits or, with one atom, values."""

@@ -3,6 +3,7 @@
 import math
 from typing import Any, ClassVar
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -18,6 +19,10 @@ from sb3_ext.offpolicy.q_learning import ExtDQN
 from sb3_ext.rainbow import losses
 from sb3_ext.rainbow.buffers import DictPrioritizedReplayBuffer, PrioritizedReplayBuffer
 from sb3_ext.rainbow.policies import HEAD_ARGUMENTS, RainbowCnnPolicy, RainbowMultiInputPolicy, RainbowPolicy
+from sb3_ext.rainbow.ranges import Range, covering_range
+
+# Updates between two looks at the returns.
+RANGE_INTERVAL = 100
 
 
 class Rainbow(ExtDQN):
@@ -32,8 +37,8 @@ class Rainbow(ExtDQN):
     :param priority_beta: How fully the bias of that is corrected, or its schedule.
     :param noisy: Explore with noise in the weights, whose size starts at ``noise_std``. Epsilon then defaults to 0, and
         otherwise to DQN's.
-    :param v_min: The lowest point. With ``v_max``, it must cover the discounted returns.
-    :param v_max: The highest point.
+    :param v_min: The lowest point. By default, it follows the discounted returns in the replay buffer.
+    :param v_max: The highest point, which does the same.
     :param priority_alpha: At 0, replay is uniform.
     :param noise_std: The first size of the noise in the weights.
     """
@@ -54,8 +59,8 @@ class Rainbow(ExtDQN):
         double: bool = True,
         dueling: bool = True,
         n_atoms: int = 51,
-        v_min: float = -100.0,
-        v_max: float = 100.0,
+        v_min: float | None = None,
+        v_max: float | None = None,
         n_steps: int = 3,
         prioritized: bool = True,
         priority_alpha: float = 0.5,
@@ -100,7 +105,11 @@ class Rainbow(ExtDQN):
         require_booleans(self, "double", "dueling", "prioritized", "noisy")
         require_integers(self, 1, "n_atoms", "n_steps")
         require_between("priority_beta", self._now("priority_beta"), 0, 1)
-        require_between("v_max - v_min", self.v_max - self.v_min, 1e-9, math.inf)
+        for name in ("v_min", "v_max"):
+            if getattr(self, name) is not None:
+                require_between(name, getattr(self, name), -1e30, 1e30)
+        if self.v_min is not None and self.v_max is not None:
+            require_between("v_max - v_min", self.v_max - self.v_min, 1e-9, math.inf)
 
     def _setup_model(self) -> None:
         self._check_settings()
@@ -118,6 +127,24 @@ class Rainbow(ExtDQN):
             raise ValueError(f"replay_buffer_class={self.replay_buffer_class.__name__} needs prioritized=False and n_steps=1.")
         own = {"alpha": self.priority_alpha if self.prioritized else 0.0, "n_steps": self.n_steps, "gamma": self.gamma}
         self.replay_buffer_kwargs = self.replay_buffer_kwargs | own
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        if self.n_atoms > 1:
+            if None in (self.v_min, self.v_max) and -self._n_updates % RANGE_INTERVAL < gradient_steps:
+                self._follow_returns()
+            self.logger.record("train/v_min", self.policy.q_net.atoms[0].item())
+            self.logger.record("train/v_max", self.policy.q_net.atoms[-1].item())
+        super().train(gradient_steps, batch_size)
+
+    def _follow_returns(self) -> None:
+        buffer: Any = self.replay_buffer
+        network, rows = self.policy.q_net, np.arange(buffer.pos - buffer.size(), buffer.pos)
+        rewards, dones, timed_out = buffer.rewards[rows], buffer.dones[rows] > 0, buffer.timeouts[rows] > 0
+        rewards = buffer._normalize_reward(rewards, self._vec_normalize_env).astype(float)
+        present = Range(*network.atoms[[0, -1]].tolist()) if network.has_range else None
+        if (wanted := covering_range(present, rewards, dones & ~timed_out, dones & timed_out, self.gamma)) is not None:
+            for each in (network, self.policy.q_net_target):
+                each.move_atoms(*wanted, keep_predictions=self._n_updates > 0)
 
     def _losses(self, batch_size: int) -> dict[str, Tensor]:
         buffer: Any = self.replay_buffer

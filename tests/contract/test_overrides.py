@@ -98,6 +98,8 @@ OTHER_VALUES = dict(
     termination_fn=ends_often,
     torch_compile=False,
     train_freq=4,
+    v_max=7.0,
+    v_min=-3.0,
     warmup_policy=steady,
 )
 # What another argument must be for this one to matter.

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import torch as th
 
 from sb3_ext.common.losses import at_greedy_action, dueling
-from sb3_ext.rainbow import losses
+from sb3_ext.rainbow import losses, ranges
 
 ATOMS = th.tensor([-1.0, 0, 1, 2])
 
@@ -53,3 +54,29 @@ def test_double_q_chooses_with_one_network_and_values_with_the_other():
 
 def test_factorised_noise():
     assert losses.factorised_noise(th.tensor([-4.0, 0, 9])).tolist() == [-2, 0, 3]
+
+
+def test_returns_stop_at_each_end_and_take_its_tail():
+    rewards, ends = np.array([[1.0, 2, 4, 8]]).T, np.array([[0, 1, 0, 1]], bool).T
+    returns = ranges.discounted_returns(rewards, ends, np.array([[99.0, 0, 99, 16]]).T, 0.5)
+    assert returns[:, 0].tolist() == [2, 2, 12, 16]
+
+
+def test_a_rare_reward_is_not_taken_to_come_at_every_step():
+    rewards, ends = np.zeros((100, 1)), np.zeros((100, 1), bool)
+    rewards[50], ends[-1] = 10, True
+    assert ranges.covering_range(None, rewards, ends, ends & False, 0.99) == pytest.approx((0, 14))
+    assert ranges.covering_range(ranges.Range(0, 12), rewards, ends, ends & False, 0.99) is None
+    assert ranges.covering_range(ranges.Range(-3, 11), rewards, ends, ends & False, 0.99) == pytest.approx((-3, 14))
+    assert ranges.covering_range(None, 0 * rewards, ends, ends & False, 0.99) is None
+
+
+def test_a_reward_that_is_held_at_a_time_out_goes_on():
+    rewards, ends = np.zeros((100, 1)), np.zeros((100, 1), bool)
+    rewards[47:50], ends[49] = 1, True
+    assert ranges.covering_range(None, rewards, ends & False, ends, 0.99) == pytest.approx((0, 100))
+
+
+def test_logits_are_resampled_onto_wider_atoms():
+    matrix, offset = losses.resampling(th.tensor([0.0, 1, 2]), th.tensor([0.0, 2, 4]), outside=-10)
+    assert (matrix @ th.tensor([3.0, 6, 9]) + offset).tolist() == pytest.approx([4, 8, -2])

@@ -1,5 +1,6 @@
 import itertools
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -55,7 +56,51 @@ def test_training_sets_priorities_and_anneals_beta(monkeypatch):
 
 @pytest.mark.parametrize(("v_max", "is_clipped"), [(1, True), (100, False)])
 def test_a_support_too_narrow_shows(v_max, is_clipped):
-    assert (tiny("rainbow", v_max=v_max).learn(40).logger.name_to_value["train/clipped_mass"] > 0.5) == is_clipped
+    assert (tiny("rainbow", v_min=0, v_max=v_max).learn(40).logger.name_to_value["train/clipped_mass"] > 0.5) == is_clipped
+
+
+class Prizes(gym.Env):
+    """One action pays 20 times the unit, and the other 3 times."""
+
+    observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(2)
+
+    def __init__(self, unit):
+        self.unit = unit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(2))
+        return self.state, {}
+
+    def step(self, action):
+        return self.state, self.unit * (20 if action == self.state else 3), True, False, {}
+
+
+@pytest.mark.parametrize("unit", [1e3, -1e-3])
+def test_values_are_learned_in_any_unit_and_the_range_is_saved(unit):
+    tiny("rainbow", Prizes(unit), learning_rate=0.03, exploration_final_eps=1.0, train_freq=1).learn(150).save("model")
+    values = Rainbow.load("model").q_net(th.arange(2)) / unit
+    th.testing.assert_close(values, th.tensor([[20.0, 3], [3, 20]]), atol=2, rtol=0)
+
+
+def test_the_range_widens_with_the_rewards_and_the_predictions_stay():
+    model = tiny("rainbow", env := Prizes(1), n_atoms=51, learning_rate=0.03, exploration_final_eps=1.0, train_freq=1).learn(
+        150
+    )
+    before = model.q_net(th.arange(2))
+    env.unit, model.learning_rate = -1, 0
+    model.learn(100, reset_num_timesteps=False)
+    assert model.q_net.atoms[[0, -1]].tolist() == model.q_net_target.atoms[[0, -1]].tolist() == [-20, 20]
+    th.testing.assert_close(model.q_net(th.arange(2)), before, atol=0.7, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "expected"),
+    [("CartPole-v1", {}, [0, 100]), ("Acrobot-v1", {}, [-100, 0]), ("CartPole-v1", dict(v_min=-5), [-5, 100])],
+)
+def test_the_range_of_the_classic_tasks(env, given, expected):
+    model = tiny("rainbow", env, learning_starts=100, **given).learn(104)
+    assert model.q_net.atoms[[0, -1]].tolist() == pytest.approx(expected, abs=0.01)
 
 
 def test_a_new_gamma_reaches_a_loaded_buffer():
@@ -66,7 +111,9 @@ def test_a_new_gamma_reaches_a_loaded_buffer():
     assert (buffer.size(), buffer.gamma) == (30, 0.5)
 
 
-@pytest.mark.parametrize("bad", [dict(v_max=-1), dict(n_atoms=0), dict(noisy="false"), dict(priority_beta=2)])
+@pytest.mark.parametrize(
+    "bad", [dict(v_max=-1, v_min=0), dict(v_min=np.nan), dict(n_atoms=0), dict(noisy="false"), dict(priority_beta=2)]
+)
 def test_bad_settings(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         tiny("rainbow", **bad)
