@@ -49,6 +49,9 @@ def warm_start(
         return clone.cls.load(path, env if statistics else _raw(algorithm, env), **given).start(algorithm, env, **overrides)
     model = safeguarded(algorithm).load(path, env, **overrides)
     model._restarts_schedules = True
+    if model._clone_guard is not None:
+        # The task may have changed, so it is held to what it does now, and judged anew.
+        model._clone_guard = {"unit": model._clone_guard["unit"]}
     if isinstance(model, OffPolicyAlgorithm) and (buffer := _chosen(replay_buffer, path, "replay_buffer")):
         _load_buffer(model, buffer)
     return model

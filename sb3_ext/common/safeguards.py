@@ -22,6 +22,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFr
 from stable_baselines3.common.utils import configure_logger, get_latest_run_id
 
 from sb3_ext.common.arguments import plain_numbers
+from sb3_ext.common.clone_guard import CloneGuard
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.guards import FiniteGuard
 from sb3_ext.common.normalization import normalizes_observations
@@ -51,6 +52,8 @@ class Safeguards(BaseAlgorithm):
     _schedule_horizon: int = 0
     # Set by a warm start: the next ``learn`` starts the schedules anew, even if the step counter goes on.
     _restarts_schedules = False
+    # The state of a ``CloneGuard``, for a model that started as a clone.
+    _clone_guard: dict[str, Any] | None = None
 
     def _setup_learn(
         self,
@@ -123,7 +126,7 @@ class Safeguards(BaseAlgorithm):
         super()._update_current_progress_remaining(min(num_timesteps, total_timesteps) - start, total_timesteps - start)
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        ours = [FiniteGuard(), StepFinisher()]
+        ours = [FiniteGuard(), StepFinisher(), *([] if self._clone_guard is None else [CloneGuard(self._clone_guard)])]
         for own in ours:
             own.init_callback(self)
         callbacks = CallbackList([*ours, super()._init_callback(callback, progress_bar)])

@@ -182,11 +182,12 @@ class BC(Imitating):
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
 
-    def start(self, algorithm: type[Model], env: GymEnv | str, **kwargs: Any) -> Model:
+    def start(self, algorithm: type[Model], env: GymEnv | str, *, guarded: bool = True, **kwargs: Any) -> Model:
         """A new model of another algorithm, such as PPO, SAC or DAC, that acts as this clone does and goes on from there.
 
         Its actor is fitted to the clone on the demonstrations' observations, so the two need not have the same networks.
 
+        :param guarded: It goes on acting as the clone until a trained actor has done better in real episodes.
         :param kwargs: Its constructor's arguments, ``policy`` among them.
         """
         expert = self._expert_data()
@@ -202,6 +203,8 @@ class BC(Imitating):
         model = safeguarded(algorithm)(kwargs.pop("policy", default_policy(self.observation_space)), env, **kwargs)
         with training_threads(model.policy):
             cloning.start_as(model, replace(expert, actions=actions))
+        if guarded:
+            cloning.guard(model, expert, kwargs.keys())
         return model
 
     def get_checkpoint_state(self) -> dict[str, Any]:

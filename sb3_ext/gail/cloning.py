@@ -1,10 +1,12 @@
 """Behaviour cloning, to start the policy and to keep it near the expert."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.utils import obs_as_tensor
@@ -23,6 +25,8 @@ N_NORMALIZER_SAMPLES = 2048
 NORMALIZER_WEIGHT = 1_000_000
 # A model that starts as a clone takes these steps, and then explores with this share of the actions' deviation.
 START_STEPS, START_NOISE = 2000, 0.3
+# The settings that hold GAIL and DAC to the expert's actions, and the change of a probability that counts as a deviation.
+HOLDING, PROBABILITY_UNIT = {"cloning_steps": 100, "cloning_coef": 100.0}, 0.3
 
 
 def fit_normalizers(expert: Demonstrations, pipeline: ObservationPipeline) -> None:
@@ -89,6 +93,27 @@ def start_as(model: Any, expert: Demonstrations) -> None:
     if isinstance(model, OffPolicyAlgorithm):
         # As after a load: there are no random actions, and updates wait for data.
         model._n_updates, model._refilling = 1, True  # type: ignore[attr-defined]
+
+
+def guard(model: Any, expert: Demonstrations, given: Collection[str]) -> None:
+    """Keep a model that has been started as a clone from falling far below it.
+
+    :param given: The settings that the user has chosen, which stay.
+    """
+    if hasattr(model, "discriminator"):
+        # The expert holds an imitator's learner, which needs no radius.
+        model._clone_guard = {"unit": None}
+        if model.demonstrations is None or model._expert_data().actions is not None:
+            for name in (model._settings() & HOLDING.keys()) - set(given):
+                setattr(model, name, HOLDING[name])
+        return
+    batches = Batches(model.policy, expert, ObservationPipeline(model.env))
+    deviation = batches.deviation.cpu().numpy()
+    model._clone_guard = {"unit": deviation.tolist() if batches.is_box else PROBABILITY_UNIT}
+    if isinstance(model.policy, TD3Policy) and "action_noise" not in given:
+        # With neither noise nor random actions, its critic could never learn what another action would do.
+        noise = START_NOISE * deviation.reshape(model.action_space.shape)
+        model.action_noise = NormalActionNoise(np.zeros_like(noise), noise)
 
 
 def _fit_actor(policy: Any, batches: Batches) -> None:

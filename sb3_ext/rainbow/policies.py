@@ -61,7 +61,7 @@ class RainbowNetwork(QNetwork):
             noise_std,
         )
         # Only atoms that follow the task are saved.
-        follows = None in (v_min, v_max)
+        follows = n_atoms > 1 and None in (v_min, v_max)
         self.register_buffer("atoms", self._atoms(-1, 1), persistent=follows)
         self.register_buffer("has_range", th.tensor(not follows), persistent=follows)
         widths, layers = [self.features_dim, *self.net_arch, (int(self.action_space.n) + dueling) * n_atoms], []

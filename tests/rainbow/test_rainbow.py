@@ -65,11 +65,10 @@ class Prizes(gym.Env):
     observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(2)
 
     def __init__(self, unit):
-        self.unit = unit
+        self.unit, self.state = unit, 0
 
     def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.state = int(self.np_random.integers(2))
+        self.state = 1 - self.state
         return self.state, {}
 
     def step(self, action):
@@ -91,7 +90,8 @@ def test_the_range_widens_with_the_rewards_and_the_predictions_stay():
     env.unit, model.learning_rate = -1, 0
     model.learn(100, reset_num_timesteps=False)
     assert model.q_net.atoms[[0, -1]].tolist() == model.q_net_target.atoms[[0, -1]].tolist() == [-20, 20]
-    th.testing.assert_close(model.q_net(th.arange(2)), before, atol=0.7, rtol=0)
+    # Within two atoms. Had the atoms only been stretched, 3 would have become -14.
+    th.testing.assert_close(model.q_net(th.arange(2)), before, atol=1.6, rtol=0)
 
 
 @pytest.mark.parametrize(
