@@ -54,6 +54,8 @@ def run_command(line, monkeypatch):
             sb3_ext("train", "--algo", algo, "--env", env, "--eval-freq", 100 if algo == "sac" else -1, "--eval-episodes", 1)
     if "--minari" in words and sys.version_info < (3, 11):
         return
+    if {"train", "rl_zoo3.train"} & set(words[:3]):
+        words = [*words, "--eval-episodes", "1"]
     if words[0] == "python":
         zoo(monkeypatch, words[2].removeprefix("rl_zoo3."), *words[3:])
     elif words[1] == "sweep":

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +27,6 @@ def run(args: argparse.Namespace) -> None:
         export_onnx(model, args.out, None if model.get_vec_normalize_env() else False)
     else:
         path, flags = find_model(args.model) if belongs_to_run(args.model) else (args.model, {})
-        statistics = False if args.raw_observations else args.vec_normalize or saved_beside(path, "vecnormalize")
+        statistics: Any = False if args.raw_observations else args.vec_normalize or saved_beside(path, "vecnormalize")
         export_onnx(load_alone(path, args.algo or flags.get("algo")), args.out, statistics)
     print(args.out)

@@ -144,14 +144,16 @@ def _read_run(folder: Path) -> tuple[Result, Settings] | None:
     try:
         with np.load(folder / "evaluations.npz") as evaluations:
             timesteps, returns = evaluations["timesteps"].tolist(), _rounded(evaluations["results"].mean(1))
-            others = [
+            lengths, successes = [
                 evaluations[name].mean(1).round(digits).tolist() if name in evaluations else None
                 for name, digits in (("ep_lengths", 1), ("successes", 3))
             ]
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{folder / 'evaluations.npz'} is damaged: {error}") from error
     variant = json.loads(job.read_bytes())["variant"] if job.is_file() else ""
-    result = Result(summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns, *others)
+    result = Result(
+        summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns, lengths, successes
+    )
     is_to_end = "total_timesteps" in summary and timesteps[-1] == summary["num_timesteps"]
     return replace(result, is_to_end=is_to_end), read_settings(folder, summary)
 

@@ -29,7 +29,8 @@ def example(module: Deployed, n: int, rng: np.random.Generator) -> tuple[dict[st
 def _both_act(session: Any, module: Deployed, predictor: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     """The graph's actions and the expected ones, each as (episodes, steps, ...)."""
     rng, used = np.random.default_rng(n), {node.name for node in session.get_inputs()}
-    state, following, pairs = None, [], []
+    following: list[np.ndarray] = []
+    state, pairs = None, []
     for step in range(N_TRIED_STEPS):
         given, seen = example(module, n, rng)
         starts = (step == 0) | (rng.random(n) < 0.25)

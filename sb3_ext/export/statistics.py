@@ -19,7 +19,8 @@ OTHERWISE = "If it saw raw observations, pass vec_normalize=False (--raw-observa
 
 
 def _attached(model: BaseAlgorithm) -> VecNormalize | None:
-    env, found, is_changed_above = model.env, [], False
+    found: list[VecNormalize] = []
+    env, is_changed_above = model.env, False
     while isinstance(env, VecEnvWrapper):
         if isinstance(env, VecNormalize) and env.norm_obs:
             if found or is_changed_above:

@@ -30,7 +30,7 @@ from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.threads import training_threads
 from sb3_ext.zoo import evaluation, spaces, stock_extras
 from sb3_ext.zoo.hyperparams import checked, locate, read_entry
-from sb3_ext.zoo.patches import is_ours
+from sb3_ext.zoo.names import is_ours
 from sb3_ext.zoo.saved_runs import params_folder_of, saved_settings
 from sb3_ext.zoo.tracking import tracked_run_id
 

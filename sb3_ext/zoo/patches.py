@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_ext._registry import ALGORITHMS
+from sb3_ext.zoo.names import is_ours
 
 # While ``sb3-ext train`` runs: the manager of every algorithm.
 _common_manager: type | None = None
@@ -48,13 +49,6 @@ def register() -> None:
         if not is_ours(name):
             theirs = f"{ALGOS[name].__module__}.{ALGOS[name].__name__}"
             warnings.warn(f"--algo {name} stays {theirs}. Import sb3_ext.{classes[name].__name__} to use ours.", stacklevel=2)
-
-
-def is_ours(algo: str | None) -> bool:
-    """Another plugin may have registered the same name, before us or after."""
-    from rl_zoo3.utils import ALGOS
-
-    return algo in ALGORITHMS and ALGORITHMS[algo].cls in getattr(ALGOS.get(algo), "__mro__", ())
 
 
 def _noting_model(original: Any) -> Any:
