@@ -39,6 +39,8 @@ nav:
   - Algorithms:
       - hmbsac.md
       - logs.md
+      - plants.md
+      - limits.md
       - imitation.md
       - bc.md
       - dac.md

@@ -1,5 +1,5 @@
-# Every entry uses the class's own defaults, and adds only what describes the task: its length, its horizon, how long an
-# action is held and when an episode ends. hmbsac.yml has the same entries. The results are in docs/hmbsac.md.
+# Every entry uses the class's own defaults, and adds only what describes the task: its length, its discount, its
+# wrappers and arguments, and when an episode ends. hmbsac.yml has the same entries. The results are in docs/hmbsac.md.
 
 default:
   policy: MlpPolicy
@@ -64,4 +64,39 @@ Walker2d-v5:
 Ant-v5:
   policy: MlpPolicy
   n_timesteps: 33000
+  gamma: 0.995
+  env_kwargs: {include_cfrc_ext_in_observation: false}
   termination_fn: sb3_ext.hmbsac.termination_fns.ant
+
+LunarLanderContinuous-v3:
+  policy: MlpPolicy
+  n_timesteps: 30000
+
+# These two need the benchmarks extra, and --gym-packages shimmy.
+dm_control/finger-spin-v0: &control_suite
+  policy: MlpPolicy
+  n_timesteps: 15000
+  env_wrapper: [gymnasium.wrappers.FlattenObservation, {rl_zoo3.wrappers.FrameSkip: {skip: 2}}]
+
+dm_control/walker-walk-v0: *control_suite
+
+SB3Ext/Heater-v0:
+  policy: MlpPolicy
+  n_timesteps: 3000
+  gamma: 0.97
+
+PendulumNoVel-v1:
+  policy: MlpPolicy
+  n_timesteps: 3000
+
+CartPole-v1:
+  policy: MlpPolicy
+  n_timesteps: 1000
+
+Acrobot-v1:
+  policy: MlpPolicy
+  n_timesteps: 5000
+
+LunarLander-v3:
+  policy: MlpPolicy
+  n_timesteps: 20000

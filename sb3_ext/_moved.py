@@ -1,4 +1,4 @@
-"""Keeps released module paths importable, for users' programs and for the class names inside their saved files."""
+"""Lets pickle find the classes that saved files name by the module that they were in then."""
 
 import importlib
 import sys
@@ -6,29 +6,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# The old module, and those that now hold its names. All are under ``sb3_ext``.
+# All are under ``sb3_ext``.
 MOVED = {
-    **{
-        f"hmbsac.{name}": [f"offpolicy.{name}"]
-        for name in ("adam", "blas", "compiler", "networks", "observations", "scaler", "transitions", "update")
-    },
-    **{
-        f"hmbsac.{name}": [f"hmbsac.model.{name}"]
-        for name in ("dynamics", "ensemble", "gp", "termination_model", "world_model")
-    },
-    "hmbsac.losses": ["offpolicy.losses", "hmbsac.model.losses"],
-    **{
-        f"common.{name}": [f"onpolicy.{name}"] for name in ("episode_returns", "recurrence", "stateful_policy", "stateful_ppo")
-    },
-    "common.on_policy": ["onpolicy.base"],
-    "common.q_learning": ["offpolicy.q_learning"],
-    "common.views": ["viewing"],
-    "robotics.statistics": ["common.normalization"],
+    "common.episode_returns": "onpolicy.episode_returns",
+    "hmbsac.real_trials": "hmbsac.migrate",
+    "robotics.statistics": "common.normalization",
 }
 
 
 class MovedModules:
-    """An import finder and loader for the old paths."""
+    """An import finder and loader for the old paths. SB3 unpickles by itself, so there is no other place to map them."""
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         package, _, old = name.partition(".")
@@ -38,12 +25,7 @@ class MovedModules:
         """Python's plain module will do."""
 
     def exec_module(self, module: ModuleType) -> None:
-        homes = [importlib.import_module(f"sb3_ext.{new}") for new in MOVED[module.__name__.removeprefix("sb3_ext.")]]
-        if len(homes) == 1:
-            # The module itself, so that setting one of its constants still has an effect.
-            sys.modules[module.__name__] = homes[0]
-        for home in homes:
-            vars(module).update({name: value for name, value in vars(home).items() if not name.startswith("__")})
+        sys.modules[module.__name__] = importlib.import_module(f"sb3_ext.{MOVED[module.__name__.removeprefix('sb3_ext.')]}")
 
 
 sys.meta_path.append(MovedModules())

@@ -25,7 +25,7 @@ from sb3_ext import HMBSAC
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.threads import training_threads
 from sb3_ext.common.yaml_files import read_mapping
-from sb3_ext.hmbsac.rules import PLENTY
+from sb3_ext.hmbsac.defaults import PLENTY
 
 ENV = "Hopper-v5"
 # One fit of the model and five rounds of long rollouts.

@@ -126,7 +126,7 @@ def main() -> None:
     from sb3_ext import MBSAC
 
     for width in args.widths:
-        plain_sac = {"real_ratio": 1, "gradient_horizon": 0, "auto_scale": False}
+        plain_sac = {"real_ratio": 1, "cliff_weights": False, "history": 0}
         ours = {"policy_kwargs": {"layer_norm": False, "activation_fn": "relu"}, **plain_sac}
         timers = {
             "SB3 SAC": library_timer(SAC, width),

@@ -5,15 +5,15 @@
 Each part prints one line of JSON. The later ones start from the model that ``offline`` leaves in the folder.
 """
 
-import argparse
-import json
 import warnings
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 from compare_quad_tank import score, score_model
+from plant_baselines import run_parts
 from scipy.optimize import minimize
 from scipy.stats import spearmanr
 from stable_baselines3.common.env_util import make_vec_env
@@ -25,6 +25,7 @@ from sb3_ext.demonstrations import Demonstrations
 from sb3_ext.envs.quad_tank import QuadTankPI, pi_logs
 
 TASK, WORN = "SB3Ext/QuadTank-v0", {"pump_efficiency": (0.7, 1.0)}
+UPDATES = 3000
 # What the part "retune" finds.
 RETUNED = (3.177, 2.499), (0.156, 0.063)
 COLUMNS: dict[str, Any] = dict(
@@ -50,15 +51,28 @@ def from_logs(controller: QuadTankPI, seed: int) -> tuple[HMBSAC, dict[str, Any]
     data = Demonstrations.from_table(pi_logs(10_000, seed, controller), **COLUMNS)
     baseline = score(lambda: controller)[0]
     clone = HMBSAC("MlpPolicy", TASK, seed=seed, model_gradient_steps=1).learn_offline(data, 0)
-    model = HMBSAC("MlpPolicy", TASK, seed=seed).learn_offline(data)
+    model = HMBSAC("MlpPolicy", TASK, seed=seed).learn_offline(data, UPDATES)
     return model, {"logged_pi_cost": round(baseline, 1), "clone": against(baseline, clone), "policy": against(baseline, model)}
 
 
 def offline(folder: Path, seed: int) -> dict[str, Any]:
     model, figures = from_logs(QuadTankPI(), seed)
-    model.save(folder / "offline")
-    model.save_replay_buffer(folder / "buffer")
+    model.save(folder / "offline", with_steps=True)
     return figures
+
+
+def faulty_logs(folder: Path, seed: int) -> dict[str, Any]:
+    """The logs of ``offline`` as a historian might export them: 2% bad rows, five gaps, and the newest row first."""
+    logs, rng = pi_logs(10_000, seed), np.random.default_rng(seed)
+    logs["time"] = pd.date_range("2025-03-01", periods=len(logs), freq="5s")
+    logs = logs.astype(dict.fromkeys(COLUMNS["observations"], object))
+    for index, row in enumerate(rng.choice(len(logs), len(logs) // 50, replace=False)):
+        logs.loc[row, rng.choice(COLUMNS["observations"])] = ("Bad Input", -9999, None)[index % 3]
+    gaps = (rng.choice(len(logs) - 60, 5)[:, None] + np.arange(60)).ravel()
+    folder.mkdir(parents=True, exist_ok=True)
+    logs.drop(index=np.unique(gaps))[::-1].to_csv(folder / "faulty.csv", index=False)
+    data = Demonstrations.from_table(folder / "faulty.csv", **COLUMNS)
+    return against(score(QuadTankPI)[0], HMBSAC("MlpPolicy", TASK, seed=seed).learn_offline(data, UPDATES))
 
 
 def bad_logs(folder: Path, seed: int) -> dict[str, Any]:
@@ -68,7 +82,7 @@ def bad_logs(folder: Path, seed: int) -> dict[str, Any]:
 def trusting(folder: Path, seed: int) -> dict[str, Any]:
     """The ablation: the same training, with a cost for leaving the data that is too small to matter."""
     data = Demonstrations.from_table(pi_logs(10_000, seed), **COLUMNS)
-    return against(score(QuadTankPI)[0], HMBSAC("MlpPolicy", TASK, seed=seed, pessimism=1e-9).learn_offline(data))
+    return against(score(QuadTankPI)[0], HMBSAC("MlpPolicy", TASK, seed=seed, pessimism=1e-9).learn_offline(data, UPDATES))
 
 
 def imitation(folder: Path, seed: int) -> dict[str, Any]:
@@ -106,9 +120,7 @@ def returns(folder: Path, seed: int) -> dict[str, Any]:
 
 
 def continued(folder: Path, seed: int, **env_kwargs: Any) -> HMBSAC:
-    model = HMBSAC.load(folder / "offline", gym.make(TASK, **env_kwargs), seed=seed + 2000)
-    model.load_replay_buffer(folder / "buffer")
-    return model
+    return HMBSAC.load(folder / "offline", gym.make(TASK, **env_kwargs), seed=seed + 2000)
 
 
 def overflows_in_training(model: HMBSAC) -> int:
@@ -139,7 +151,9 @@ def retune(folder: Path, seed: int) -> dict[str, Any]:
 
 def drift(folder: Path, seed: int, with_buffer: bool = True) -> dict[str, Any]:
     baseline = score(lambda: QuadTankPI(*RETUNED), **WORN)[0]
-    model = continued(folder, seed, **WORN) if with_buffer else HMBSAC.load(folder / "offline", gym.make(TASK, **WORN))
+    model = continued(folder, seed, **WORN)
+    if not with_buffer:
+        model.replay_buffer.reset()
     figures: dict[str, Any] = {"retuned_pi_cost": round(baseline, 1), "before": against(baseline, model, **WORN)}
     with warnings.catch_warnings(record=True) as caught:
         for n_steps in (300, 700):
@@ -155,24 +169,6 @@ def drift_without_buffer(folder: Path, seed: int) -> dict[str, Any]:
     return drift(folder, seed, with_buffer=False)
 
 
-PARTS = {
-    part.__name__: part
-    for part in (offline, bad_logs, trusting, imitation, bands, returns, online, retune, drift, drift_without_buffer)
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=PARTS)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--folder", type=Path, default=Path("logs/quad_tank_logs"))
-    args = parser.parse_args()
-    for name in args.parts:
-        print(
-            json.dumps({"part": name, "seed": args.seed} | PARTS[name](args.folder / f"seed_{args.seed}", args.seed)),
-            flush=True,
-        )
-
-
 if __name__ == "__main__":
-    main()
+    later = bands, returns, online, retune, drift, drift_without_buffer
+    run_parts(__doc__, "logs/quad_tank_logs", offline, faulty_logs, bad_logs, trusting, imitation, *later)

@@ -1,6 +1,6 @@
 algos: [hmbsac]
 envs: [MountainCarContinuous-v0]
-seeds: [60, 61, 62]
+seeds: [0]
 eval_freq: 500
 eval_episodes: 10
 n_eval_envs: 10

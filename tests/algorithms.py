@@ -26,10 +26,9 @@ def _first_value(model, obs):
 
 
 def _sac_value(model, obs):
-    obs = th.as_tensor(obs)
-    policy = model.policy
-    action = policy.sample(obs, deterministic=True) * (th.arange(policy.output_dim) < policy.action_dim)
-    output = model.critic(th.cat([policy.view(model._normalizer()).obs(obs), action], 1)).mean()
+    obs, policy = th.as_tensor(obs), model.policy
+    action = th.nn.functional.pad(policy(obs, deterministic=True), (0, policy.output_dim - policy.action_dim))
+    output = model.critic(th.cat([policy.agent(model._task().normalize, len(obs)).features(obs), action], 1)).mean()
     return (policy.value_shift[0] + policy.value_scale[0] * output).item()
 
 
@@ -71,7 +70,7 @@ _MODEL_BASED = Contract(
     doc_page="hmbsac.md",
     quick_values=dict(learning_rate=0.02, ent_coef=0.0, tau=0.2),
     observations=("box", "matrix", "dict"),
-    actions=("box", "asymmetric"),
+    actions=tuple(ACTION_SPACES),
     value=_sac_value,
 )
 _ON_POLICY = dict(policy_kwargs=dict(net_arch=[8]), n_steps=10, batch_size=10, n_epochs=2)

@@ -70,5 +70,49 @@ class AsController:
         self.state = None
 
     def __call__(self, obs):
-        action, self.state = self.model.predict(obs, self.state, deterministic=True)
+        action, self.state = self.model.predict(obs, self.state, self.state is None, deterministic=True)
         return action
+
+
+def drive(model, env, n_steps, obs=None):
+    obs = env.reset(seed=0)[0] if obs is None else obs
+    for _ in range(n_steps):
+        action = model.act(obs)
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        model.observe(obs, action, reward, next_obs, terminated, truncated)
+        obs = env.reset()[0] if terminated or truncated else next_obs
+    return obs
+
+
+class Delayed(gym.Env):
+    """A first-order lag behind some steps of dead time, which should follow a setpoint that jumps."""
+
+    observation_space, action_space = gym.spaces.Box(-2, 2, (2,)), gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, delay=3):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level, self.setpoint, self.pipe, self.age = 0.0, self.np_random.uniform(-0.5, 0.5), [0.0] * self.delay, 0
+        return np.float32([self.level, self.setpoint]), {}
+
+    def step(self, action):
+        self.pipe = [*self.pipe, float(action[0])]
+        self.level += 0.3 * (self.pipe.pop(0) - self.level) + self.np_random.normal(0, 0.005)
+        reward, self.age = -((self.level - self.setpoint) ** 2), self.age + 1
+        if self.np_random.random() < 0.05:
+            self.setpoint = self.np_random.uniform(-0.5, 0.5)
+        return np.float32([self.level, self.setpoint]), reward, False, self.age >= 50, {}
+
+
+def record(env, controller, n_steps, seed=0):
+    """The steps of a function of the observation and a random generator."""
+    rng, obs, rows = np.random.default_rng(seed + 1000), env.reset(seed=seed)[0], []
+    for _ in range(n_steps):
+        action = np.float32(controller(obs, rng)).clip(env.action_space.low, env.action_space.high)
+        next_obs, reward, *flags, _ = env.step(action)
+        rows.append((obs, action, reward, next_obs, *flags))
+        obs = env.reset()[0] if any(flags) else next_obs
+    names = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
+    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))

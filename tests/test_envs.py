@@ -11,7 +11,9 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext.envs import sparse_pendulum
 from sb3_ext.envs.four_rooms import CELLS
+from sb3_ext.envs.heater import HeaterPI
 from sb3_ext.envs.quad_tank import QuadTankPI
+from sb3_ext.envs.reactor import LIMIT, ReactorPI
 from sb3_ext.experiments.callbacks import ChangeEnvCallback
 from tests.algorithms import tiny
 
@@ -122,3 +124,28 @@ def test_quad_tank_overflows_at_a_cost_and_its_pi_does_not():
             obs, reward, _, truncated, _ = env.step(controller(obs))
             costs.append(-reward)
     assert sum(costs) / 100 == pytest.approx(75.1, abs=0.1)
+
+
+def test_the_heater_answers_after_its_dead_time_and_settles_where_its_equations_say():
+    def course(power):
+        env = gym.make("SB3Ext/Heater-v0", delay=4)
+        env.reset(seed=0)
+        return np.array([env.step(np.float32([power]))[0][0] for _ in range(150)])
+
+    moved, kept = course(100), course(50)
+    assert np.array_equal(moved[:4], kept[:4]) and moved[7] > kept[7] + 1
+    # At rest, 200 · 100 / 5720 W leave at 0.06 − 0.01² / 0.06 per kelvin.
+    assert moved[-1] == pytest.approx(21 + 200 * 100 / 5720 / (0.06 - 0.01**2 / 0.06), abs=0.4)
+    assert HeaterPI(2, highest_setpoint=50)(np.float32([45, 58])) == 60
+
+
+def test_the_reactors_pi_keeps_the_limit_that_a_hot_jacket_breaks():
+    def excess(controller):
+        env = gym.make("SB3Ext/Reactor-v0")
+        steps = [(env.reset(seed=1)[0],)]
+        for _ in range(60):
+            steps.append(env.step(controller(steps[-1][0])))
+        assert steps[-1][3] and steps[-1][4]["excess"] == pytest.approx(max(steps[-1][0][1] - LIMIT, 0), abs=1e-4)
+        return max(step[4]["excess"] for step in steps[1:])
+
+    assert excess(ReactorPI()) == 0 and excess(lambda obs: np.float32([302])) > 1

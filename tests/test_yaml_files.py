@@ -42,7 +42,7 @@ def test_a_repeated_key_is_refused_beside_a_merge():
         "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}' if i else '1'] * 9)}]\n" for i in range(12)),
         "a0: &a0 {x: 1}\n" + "".join(f"a{i}: &a{i} {{<<: [*a{i - 1}, *a{i - 1}]}}\n" for i in range(1, 60)),
         "a: &a [*a]",
-        "a: " + "[" * 600 + "]" * 600,
+        "a: " + "[" * 2000 + "]" * 2000,
     ],
     ids=["aliases", "merges", "circle", "deep"],
 )
@@ -58,7 +58,7 @@ def test_the_names_of_variants_stay_as_typed():
 
 def test_a_repeated_key_matters_only_in_the_entry_that_is_used():
     path = written("default: &base {gamma: 0.9, gamma: 0.8}\nA-v0: {gamma: 0.5}\nB-v0: {<<: *base}\n")
-    assert read_entry(path, "A-v0", False) == {"gamma": 0.5}
+    assert read_entry(path, "A-v0", False) == ("A-v0", {"gamma": 0.5})
     for env in ("B-v0", "C-v0"):
         with pytest.raises(ValueError, match=r"(?s)'gamma' is given twice.*line 1"):
             read_entry(path, env, False)

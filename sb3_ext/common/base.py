@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import FloatSchedule
@@ -22,9 +22,6 @@ MODEL_FORMAT = 3
 
 class ExtAlgorithm(Adjustable, Safeguards):
     """What ``ExtOnPolicy`` and ``ExtOffPolicy`` share. An algorithm derives from one of those two."""
-
-    # For each format, the attributes that it brought in, with the values that keep an older model as it was.
-    _before_format: ClassVar[dict[int, dict[str, Any]]] = {}
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         result = super()._setup_learn(*args, **kwargs)
@@ -71,4 +68,4 @@ class ExtAlgorithm(Adjustable, Safeguards):
             raise ValueError(f"{path} was not saved by sb3-ext: load it with the class that saved it, not {cls.__name__}.")
         if version > MODEL_FORMAT:
             raise ValueError(f"{path} has model format {version}: upgrade sb3-ext to load it.")
-        return {name: value for since, old in cls._before_format.items() if version < since for name, value in old.items()}
+        return {}

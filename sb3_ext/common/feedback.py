@@ -1,13 +1,17 @@
 """Controllers for one environment, which may have a state, as a PI controller has."""
 
+import contextlib
 import copy
 import functools
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from sb3_ext.common.arguments import FunctionLike, resolve_function
+from sb3_ext.common.controller_copies import copy_controller
 from sb3_ext.common.spaces import Batch, length, map_parts, take
 
 
@@ -15,6 +19,13 @@ def make_controller(source: FunctionLike, name: str) -> Any:
     """A function or an object that is called with one observation. A class, as YAML may name one, is instantiated."""
     found = resolve_function(source, name)
     return found() if inspect.isclass(found.func if isinstance(found, functools.partial) else found) else found
+
+
+def pickled(controller: Any) -> bytes | None:
+    """None for a controller that holds what cannot be saved, such as a solver or a connection."""
+    with contextlib.suppress(Exception):
+        return cloudpickle.dumps(controller)
+    return None
 
 
 class ControllerBank:
@@ -25,9 +36,15 @@ class ControllerBank:
     """
 
     def __init__(self, controller: Any, n_envs: int, shape: tuple[int, ...], name: str) -> None:
-        self.controllers = [controller, *(copy.deepcopy(controller) for _ in range(n_envs - 1))]
+        self.controllers = [controller, *(copy_controller(controller, name) for _ in range(n_envs - 1))]
         self.shape, self.name = shape, name
         self.reset(np.ones(n_envs, bool))
+
+    def copies(self, indices: Iterable[int]) -> "ControllerBank":
+        """Of these controllers as they are now."""
+        twin = copy.copy(self)
+        twin.controllers = [copy_controller(self.controllers[index], self.name) for index in indices]
+        return twin
 
     def reset(self, episode_starts: np.ndarray) -> None:
         for index in np.flatnonzero(episode_starts):

@@ -37,6 +37,13 @@ class ObservationPipeline:
                 latest = map_parts(_channels_last, latest, layer.venv.observation_space)
         return latest
 
+    def newest_frames(self, stacked: Batch) -> Batch:
+        """The raw form of observations from a replay buffer, which are stacked but not normalised."""
+        for layer in self.layers:
+            if isinstance(layer, VecFrameStack):
+                stacked = map_parts(_newest_frame, stacked, layer.venv.observation_space, _stacking_axes(layer))
+        return stacked
+
     def to_policy(self, raw: Batch, ages: np.ndarray, rows: np.ndarray, depth: int = 0) -> Batch:
         """What the policy would have seen at some ``rows`` of consecutive raw observations.
 

@@ -90,6 +90,12 @@ def conform(name: str, value: Any, space: spaces.Space, batched: bool = False) -
         raise ValueError(f"{name} holds NaN or infinity: {array}")
     if isinstance(space, spaces.Discrete) and not np.isin(array, np.arange(space.n) + space.start).all():
         raise ValueError(f"{name} must be in {space}, got {value!r}")
+    if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
+        first, n = (space.start, space.nvec) if isinstance(space, spaces.MultiDiscrete) else (0, 2)
+        if not ((array % 1 == 0) & (array >= first) & (array < first + n)).all():
+            raise ValueError(f"{name} must be in {space}, got {value!r}")
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer) and (array % 1).any():
+        raise ValueError(f"{name} must hold whole numbers, as {space} does, got {value!r}")
     return array.reshape((*leading, *space.shape)).astype(space.dtype)
 
 

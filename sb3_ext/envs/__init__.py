@@ -12,3 +12,5 @@ gymnasium.register("SB3Ext/UnderwaterNav-v0", "sb3_ext.envs.underwater:Underwate
 gymnasium.register("SB3Ext/QuadTank-v0", "sb3_ext.envs.quad_tank:QuadTankEnv", max_episode_steps=200)
 gymnasium.register("SB3Ext/UnderwaterCamera-v0", "sb3_ext.envs.underwater_camera:UnderwaterCameraEnv", max_episode_steps=500)
 gymnasium.register("SB3Ext/PixelReach-v0", "sb3_ext.envs.pixel_reach:PixelReachEnv", max_episode_steps=25)
+gymnasium.register("SB3Ext/Heater-v0", "sb3_ext.envs.heater:HeaterEnv", max_episode_steps=150)
+gymnasium.register("SB3Ext/Reactor-v0", "sb3_ext.envs.reactor:ReactorEnv", max_episode_steps=60)

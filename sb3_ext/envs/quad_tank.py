@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ext.envs.drawing import draw
+from sb3_ext.envs.logs import controller_logs
 
 __all__ = ["QuadTankEnv", "QuadTankPI", "pi_logs"]
 
@@ -118,18 +119,6 @@ def pi_logs(n_steps: int = 10_000, seed: int = 0, controller: QuadTankPI | None 
     :param controller: By default, the tuned one.
     :param noise: In volts.
     """
-    import pandas as pd
-
-    env, controller, rng = gym.make("SB3Ext/QuadTank-v0"), controller or QuadTankPI(), np.random.default_rng(seed)
-    rows: list[tuple[Any, ...]] = []
-    batch, over = 0, True
-    while len(rows) < n_steps:
-        if over:
-            batch, obs = batch + 1, env.reset(seed=int(rng.integers(2**31)))[0]
-            controller.reset()
-        volts = (controller(obs) + rng.normal(0, noise, 2)).clip(0, MAX_VOLTS).astype(np.float32)
-        next_obs, reward, overflow, timed_out, _ = env.step(volts)
-        rows.append((batch, *obs, *volts, reward, overflow))
-        obs, over = next_obs, overflow or timed_out
-    measured = [*(f"level_{tank}" for tank in range(1, 5)), "setpoint_1", "setpoint_2"]
-    return pd.DataFrame(rows, columns=["batch", *measured, "pump_1", "pump_2", "reward", "overflow"])
+    names = [*(f"level_{tank}" for tank in range(1, 5)), "setpoint_1", "setpoint_2", "pump_1", "pump_2"]
+    logs = controller_logs("SB3Ext/QuadTank-v0", controller or QuadTankPI(), n_steps, seed, noise, names)
+    return logs.rename(columns={"terminated": "overflow"})

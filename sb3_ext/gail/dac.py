@@ -176,7 +176,7 @@ class DAC(Adversarial, CompiledSAC):
         expert, policy = self._expert_sample(N_SCALE_SAMPLES), self.policy
         both = expert if agent is None else expert.join(agent)
         if policy.obs_scaler.count == 0 and not normalizes_observations(self._vec_normalize_env):
-            policy.obs_scaler.update(both.obs.new_tensor(without_spikes("the observations", both.obs.cpu().numpy())))
+            policy.obs_scaler.fit(both.obs.new_tensor(without_spikes("the observations", both.obs.cpu().numpy())))
         if agent is not None and not self.discriminator.is_scaled:
             actions = policy.unscale_action(both.action.cpu().numpy().reshape(-1, *self.action_space.shape))  # type: ignore[misc]
             self.discriminator.scale_by(self.discriminator.vector(policy.layout.unflatten(both.obs), actions))
@@ -262,20 +262,20 @@ class DAC(Adversarial, CompiledSAC):
         batches = zip(
             *(field.unflatten(0, (batch_size, n_batches)).transpose(0, 1).contiguous() for field in fields), strict=True
         )
-        mask, learning_rate = obs.new_ones(self.policy.action_dim), obs.new_tensor(rate)
+        learning_rate = obs.new_tensor(rate)
         cloning = Cloning(n_expert, obs.new_tensor(self._now("cloning_coef"))) if n_expert > 0 else None
         run, figures = self._update_runner(), []
         for batch, flag in zip(batches, with_actor, strict=True):
-            noise = th.randn(1 + flag, batch_size, len(mask), device=self.device)
-            figures.append(run(sac_update, structure, learner, Batch(*batch), noise, mask, learning_rate, flag, 1.0, cloning))
+            noise = th.randn(1 + flag, batch_size, self.policy.action_dim, device=self.device)
+            figures.append(run(sac_update, structure, learner, Batch(*batch), noise, learning_rate, flag, cloning))
         return th.stack(figures).sum(0)
 
     def get_checkpoint_state(self) -> dict[str, Any]:
-        return {"expert": super().get_checkpoint_state(), "compiled": self._is_compiled()}
+        return {"expert": super().get_checkpoint_state(), **self._runner_state()}
 
     def set_checkpoint_state(self, state: dict[str, Any]) -> None:
         super().set_checkpoint_state(state["expert"])
-        self._restore_runner(state["compiled"])
+        self._restore_runner(state["compiled"], state.get("bfloat16", False))
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_expert_steps"]

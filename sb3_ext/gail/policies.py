@@ -79,7 +79,7 @@ class DACPolicy(BasePolicy):
         self.average_actor, self.critic_target = (deepcopy(part).requires_grad_(False) for part in (self.actor, self.critic))
         self.actor.decide = self._predict
         self.log_ent_coef = nn.Parameter(th.zeros(()))
-        self.obs_scaler = Scaler(self.layout.size, unit_free=True)
+        self.obs_scaler = Scaler(self.layout.size)
 
     def features(self, flat_obs: Tensor) -> Tensor:
         return self.obs_scaler.frozen(FEATURE_LIMIT)(flat_obs)

@@ -10,6 +10,14 @@ import torch as th
 from torch import Tensor
 
 NARROW = 32
+# Products with fewer rows, inputs or outputs than this gain nothing from bfloat16.
+WIDE = 128
+
+
+def has_fast_bfloat16(device: th.device) -> bool:
+    """Whether the CPU multiplies bfloat16 in hardware. Others emulate it, many times slower than float32."""
+    capabilities = th.cpu.get_capabilities()
+    return device.type == "cpu" and any(capabilities.get(name, False) for name in ("avx512_bf16", "amx_bf16"))
 
 
 def per_row(row: Tensor, batch_size: int) -> Tensor:
@@ -17,8 +25,13 @@ def per_row(row: Tensor, batch_size: int) -> Tensor:
     return _Expand.apply(row, batch_size) if th.compiler.is_compiling() else row
 
 
-def bmm(left: Tensor, right: Tensor) -> Tensor:
-    return _Product.apply(left, right) if th.compiler.is_compiling() else th.bmm(left, right)
+def bmm(left: Tensor, right: Tensor, bfloat16: bool = False) -> Tensor:
+    """:param bfloat16: In compiled code, round the factors and the result of a wide product to it. The sums stay float32."""
+    if not th.compiler.is_compiling():
+        return th.bmm(left, right)
+    if bfloat16 and min(left.shape[1], right.shape[1], right.shape[2]) >= WIDE:
+        return _Product.apply(left.bfloat16(), right.bfloat16()).float()
+    return _Product.apply(left, right)
 
 
 def _wide_bmm(left: Tensor, right: Tensor) -> Tensor:

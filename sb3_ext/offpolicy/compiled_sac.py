@@ -12,6 +12,7 @@ from torch import nn
 from sb3_ext.common.arguments import initial_ent_coef, require_between, require_integers
 from sb3_ext.offpolicy.adam import adam_state
 from sb3_ext.offpolicy.base import ExtOffPolicy
+from sb3_ext.offpolicy.blas import has_fast_bfloat16
 from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, NOTICE, UpdateRunner
 from sb3_ext.offpolicy.update import Learner, Structure
 
@@ -25,6 +26,7 @@ class CompiledSAC(ExtOffPolicy):
     policy_delay: int
     torch_compile: bool | Literal["auto"]
     _runner: UpdateRunner | None = None
+    _bfloat16 = False
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -43,7 +45,6 @@ class CompiledSAC(ExtOffPolicy):
         self.critic_optimizer = th.optim.Adam(self.critic.parameters(), rate)
         self.ent_coef_optimizer = th.optim.Adam(log_ent_coefs, rate)
         self._reset_ent_coefs()
-        self._runner = None
 
     def _optimizers(self) -> tuple[th.optim.Optimizer, ...]:
         return self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer
@@ -93,7 +94,8 @@ class CompiledSAC(ExtOffPolicy):
         # PyTorch's compiler is a prototype on Apple's GPUs, and compiled code in other threads would wait for a lock.
         is_suited = self.device.type in ("cpu", "cuda") and threading.current_thread() is threading.main_thread()
         is_worth_it = is_suited and n_updates >= self._least_updates_to_compile()
-        self._restore_runner(compiled := is_worth_it if self.torch_compile == "auto" else bool(self.torch_compile))
+        compiled = is_worth_it if self.torch_compile == "auto" else bool(self.torch_compile)
+        self._restore_runner(compiled, bfloat16=True)
         self.logger.info(f"torch_compile={self.torch_compile!r}: {NOTICE if compiled else 'running eagerly'}")
 
     def _update_runner(self) -> UpdateRunner:
@@ -102,20 +104,24 @@ class CompiledSAC(ExtOffPolicy):
         assert self._runner is not None
         return self._runner
 
-    def _is_compiled(self) -> bool | None:
-        """For a checkpoint, since compiled and eager updates round differently."""
-        return None if self._runner is None else self._runner.compiled
+    def _runner_state(self) -> dict[str, Any]:
+        """For a checkpoint, since each way to run the update rounds differently."""
+        return {"compiled": None if self._runner is None else self._runner.compiled, "bfloat16": self._bfloat16}
 
-    def _restore_runner(self, compiled: bool | None) -> None:
+    def _restore_runner(self, compiled: bool | None, bfloat16: bool = False) -> None:
         self._runner = None if compiled is None else UpdateRunner(compiled, self.torch_compile != "auto", self.device)
+        self._bfloat16 = bool(compiled) and bfloat16 and has_fast_bfloat16(self.device)
+
+    def _auto_target_entropy(self) -> float:
+        return -self.policy.action_dim
 
     def _structure(self) -> Structure:
-        policy = self.policy
-        target_entropy = float(-policy.action_dim if self.target_entropy == "auto" else self.target_entropy)
-        learn_ent_coef = str(self.ent_coef).startswith("auto")
-        return Structure(
-            policy.actor.function, policy.critic.function, policy.action_dim, self.tau, target_entropy, learn_ent_coef
+        self._update_runner()
+        actor, critic = (
+            network.function._replace(bfloat16=self._bfloat16) for network in (self.policy.actor, self.policy.critic)
         )
+        target_entropy = float(self._auto_target_entropy() if self.target_entropy == "auto" else self.target_entropy)
+        return Structure(actor, critic, self.tau, target_entropy, str(self.ent_coef).startswith("auto"))
 
     def _learner(self) -> tuple[Structure, Learner]:
         structure = self._structure()
@@ -136,4 +142,4 @@ class CompiledSAC(ExtOffPolicy):
                 self.logger.record("train/ent_coef_loss", loss_sums[2] / n_actor_steps)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "actor", "critic", "_runner"]
+        return [*super()._excluded_save_params(), "actor", "critic", "_runner", "_bfloat16"]

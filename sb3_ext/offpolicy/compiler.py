@@ -7,9 +7,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch as th
-from torch import Tensor
-
-from sb3_ext.offpolicy.update import sac_update
 
 # A cold compile of the SAC update takes about a minute of CPU time, and saves about 4 ms an update.
 MIN_UPDATES_TO_COMPILE = 15_000
@@ -65,7 +62,3 @@ class UpdateRunner:
         self.compiled = False
         warnings.warn(f"The update cannot be compiled here, so it runs eagerly: {cause}", stacklevel=2)
         return result
-
-    def run(self, calls: list[tuple[Any, ...]]) -> list[Tensor]:
-        """One ``sac_update`` for each tuple of arguments, in order."""
-        return [self(sac_update, *arguments) for arguments in calls]

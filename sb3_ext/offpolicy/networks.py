@@ -1,8 +1,9 @@
 """Stacks of equally shaped MLPs, evaluated with one batched matrix product per layer."""
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch as th
 from torch import Tensor, nn
@@ -14,21 +15,31 @@ from sb3_ext.offpolicy.blas import bmm, per_row
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 
 
+@functools.cache
+def _instance(cls: Any) -> nn.Module:
+    """One object for each kind, so that a model that is loaded again finds its compiled code."""
+    return cls()
+
+
 def make_activation(activation_fn: type[nn.Module] | str) -> nn.Module:
     if isinstance(activation_fn, str):
         refuse_unknown([activation_fn.lower()], _ACTIVATIONS, "activation_fn")
         activation_fn = _ACTIVATIONS[activation_fn.lower()]
-    activation = activation_fn()
+    activation = _instance(cast(Any, activation_fn))
     if activation.state_dict():
         raise ValueError(f"activation_fn must have no parameters of its own, got {activation_fn.__name__}")
     return activation
 
 
 class MLPFunction(NamedTuple):
-    """A stack of MLPs as a pure function of its weights."""
+    """A stack of MLPs as a pure function of its weights.
+
+    :param bfloat16: Let compiled code round the factors of the products between wide hidden layers to bfloat16.
+    """
 
     activation: Callable[[Tensor], Tensor]
     layer_norm: bool = False
+    bfloat16: bool = False
 
     def __call__(self, weights: Sequence[Tensor], inputs: Tensor) -> Tensor:
         """
@@ -39,8 +50,8 @@ class MLPFunction(NamedTuple):
         """
         *body, head, head_bias = weights
         hidden, batch_size = inputs.expand(head.shape[0], -1, -1), inputs.shape[-2]
-        for matrix, bias in zip(body[::2], body[1::2], strict=True):
-            hidden = bmm(hidden, matrix) + per_row(bias, batch_size)
+        for depth, (matrix, bias) in enumerate(zip(body[::2], body[1::2], strict=True)):
+            hidden = bmm(hidden, matrix, self.bfloat16 and depth > 0) + per_row(bias, batch_size)
             if self.layer_norm:
                 hidden = F.layer_norm(hidden, hidden.shape[-1:])
             hidden = self.activation(hidden)
@@ -67,10 +78,8 @@ class StackedMLP(nn.Module):
         head = len(self.weights) - 2
         self.weights[head] = self.weights[head].detach().mT.clone(memory_format=th.contiguous_format)
 
-    def forward(self, inputs: Tensor, members: Tensor | None = None) -> Tensor:
-        """Evaluate every member, or only those whose indices are in ``members``."""
-        weights = list(self.weights.parameters())
-        return self.function(weights if members is None else [weight[members] for weight in weights], inputs)
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.function(list(self.weights.parameters()), inputs)
 
     def first_layer(self) -> tuple[Tensor, Tensor]:
         """Views of its (members, in, out) matrix and of its bias, also where it is the last layer."""
@@ -92,5 +101,5 @@ class Actor(StackedMLP):
     # The policy's ``_predict``.
     decide: Callable[[Any, bool], Tensor]
 
-    def forward(self, inputs: Any, members: Tensor | None = None, deterministic: bool | None = None) -> Tensor:
-        return super().forward(inputs, members) if deterministic is None else self.decide(inputs, deterministic)
+    def forward(self, inputs: Any, deterministic: bool | None = None) -> Tensor:
+        return super().forward(inputs) if deterministic is None else self.decide(inputs, deterministic)

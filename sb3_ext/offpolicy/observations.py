@@ -1,7 +1,7 @@
 """Observations as the flat vectors that the agent and its model work on."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -41,6 +41,22 @@ class ObservationLayout:
         pieces = [np.broadcast_to(values.get(key, default), part.shape).ravel() for key, part in self.parts.items()]
         return th.as_tensor(np.concatenate(pieces), dtype=th.float32, device=device)
 
+    def columns(self, key: Any, name: str) -> list[int]:
+        """Those of the flat vector that an index or a Dict's key stands for. JSON and YAML may give an index as text."""
+        if self.is_dict and isinstance(key, str) and key in self.parts:
+            place = list(self.parts).index(key)
+            return list(range(sum(self.sizes[:place]), sum(self.sizes[: place + 1])))
+        if not isinstance(key, bool) and str(key).removeprefix("-").isdecimal() and -self.size <= int(key) < self.size:
+            return [int(key) % self.size]
+        keys = f", or one of the keys {', '.join(self.parts)}" if self.is_dict else ""
+        raise ValueError(f"{name} names the column {key!r}, which does not exist. Give an index below {self.size}{keys}.")
+
+    def name(self, column: int) -> str:
+        if not self.is_dict:
+            return f"observation {column}"
+        place = int(np.searchsorted(np.cumsum(self.sizes), column, side="right"))
+        return list(self.parts)[place] + (f"[{column - sum(self.sizes[:place])}]" if self.sizes[place] > 1 else "")
+
     def bounds(self, device: th.device) -> tuple[Tensor, Tensor]:
         low = self.vector({key: part.low for key, part in self.parts.items()}, 0, device)
         return low, self.vector({key: part.high for key, part in self.parts.items()}, 0, device)
@@ -51,38 +67,15 @@ class Normalizer:
 
     def __init__(self, env: VecNormalize | None, layout: ObservationLayout, device: th.device) -> None:
         self.obs_steps: list[Standardization] = []
-        self.reward_std, self.reward_limit = 1.0, np.inf
+        self.reward_std = 1.0
         if scales := ObservationStatistics(env).scales():
             columns = ({key: scale[index] for key, scale in scales.items()} for index in range(3))
             vectors = (layout.vector(column, neutral, device) for column, neutral in zip(columns, (0, 1, np.inf), strict=True))
             self.obs_steps.append(Standardization(*vectors))
         if env is not None and env.norm_reward:
-            self.reward_std, self.reward_limit = float(np.sqrt(env.ret_rms.var + env.epsilon)), env.clip_reward
+            self.reward_std = float(np.sqrt(env.ret_rms.var + env.epsilon))
 
     def obs(self, obs: Tensor) -> Tensor:
         for step in self.obs_steps:
             obs = step(obs)
         return obs
-
-    def reward(self, reward: Tensor) -> Tensor:
-        return (reward / self.reward_std).clamp_(-self.reward_limit, self.reward_limit)
-
-
-class AgentView(NamedTuple):
-    """Turns observations and rewards in the environment's units into what an agent's networks see.
-
-    :param flags: Columns to add to the observations: (batch, flags) or (1, flags).
-    """
-
-    obs_steps: list[Standardization]
-    flags: Tensor
-    reward_std: Tensor
-    reward_limit: float
-
-    def obs(self, obs: Tensor) -> Tensor:
-        for step in self.obs_steps:
-            obs = step(obs)
-        return th.cat([obs, self.flags.expand(*obs.shape[:-1], -1)], dim=-1)
-
-    def reward(self, reward: Tensor) -> Tensor:
-        return (reward / self.reward_std).clamp_(-self.reward_limit, self.reward_limit)

@@ -1,4 +1,4 @@
-"""Running standardisation of observations, rewards and a model's targets."""
+"""Standardisation of observations, rewards and a model's targets."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,49 +25,38 @@ class Standardization(NamedTuple):
 
 
 class Scaler(nn.Module):
-    """Standardises by the statistics of every row that it was ever shown.
-
-    They are saved with the model, so a few new rows after a load barely move what the networks were fitted on.
+    """Standardises by the statistics of the rows that it was last fitted on. They are saved with the model.
 
     :param setting: True to do so, False to leave rows as they are, or a fixed scale for each column.
-    :param name: The setting to blame in an error.
-    :param unit_free: Judge whether a column varies by its own size alone. Otherwise a deviation under 1e-6 is none.
     """
 
     count: Tensor
     mean: Tensor
     variance: Tensor
 
-    def __init__(
-        self, size: int, setting: bool | Sequence[float] = True, name: str = "setting", unit_free: bool = False
-    ) -> None:
+    def __init__(self, size: int, setting: bool | Sequence[float] = True) -> None:
         super().__init__()
-        self.unit_free = unit_free
-        self.running = setting is True
+        self.follows_data = setting is True
         scales = [1.0] * size if isinstance(setting, bool) else setting
-        if not isinstance(scales, list | tuple) or len(scales) != size or min(scales) <= 0:
-            raise ValueError(f"{name} must be True, False or a list of {size} positive scales, got {setting!r}")
         self.register_buffer("count", th.zeros((), dtype=th.int64))
         self.register_buffer("mean", th.zeros(size))
         self.register_buffer("variance", th.tensor(scales, dtype=th.float32).square())
 
-    def update(self, rows: Tensor) -> None:
-        self.count += len(rows)
-        if self.running and len(rows) > 0:
-            # Divided by a tensor, the first share may fall just short of 1, and a constant column would then seem to vary.
-            share, shift = len(rows) / int(self.count), rows.mean(0) - self.mean
-            self.variance.lerp_(rows.var(0, correction=0), share).add_(share * (1 - share) * shift.square())
-            self.mean.add_(share * shift)
+    def fit(self, rows: Tensor) -> None:
+        self.count.fill_(len(rows))
+        if self.follows_data and len(rows) > 0:
+            variance, mean = th.var_mean(rows.double(), 0, correction=0)
+            self.mean.copy_(mean)
+            self.variance.copy_(variance)
 
     @property
     def varies(self) -> Tensor:
-        return self.variance.sqrt() > MIN_STD * self.mean.abs().clamp(min=0 if self.unit_free else 1)
+        return self.variance.sqrt() > MIN_STD * self.mean.abs()
 
     @property
     def std(self) -> Tensor:
         # A feature that has been constant is left on its own scale: it may start to vary.
-        constant = th.where(self.mean != 0, self.mean.abs(), 1.0) if self.unit_free else 1.0
-        return th.where(self.varies, self.variance.sqrt(), constant)
+        return th.where(self.varies, self.variance.sqrt(), th.where(self.mean != 0, self.mean.abs(), 1.0))
 
     def frozen(self, limit: float) -> Standardization:
         """What it does now, with the result clipped to ``limit``."""

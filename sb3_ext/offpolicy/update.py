@@ -14,7 +14,7 @@ from sb3_ext.offpolicy.networks import MLPFunction
 
 
 class Batch(NamedTuple):
-    """Transitions with flat observations. ``action`` is (a, η) in [-1, 1]; ``discount`` is 0 at a termination."""
+    """Transitions with flat observations. ``action`` is in [-1, 1]; ``discount`` is 0 at a termination."""
 
     obs: Tensor
     action: Tensor
@@ -37,7 +37,6 @@ class Structure(NamedTuple):
 
     actor: MLPFunction
     critic: MLPFunction
-    action_dim: int
     tau: float
     target_entropy: float
     learn_ent_coef: bool
@@ -50,11 +49,11 @@ class Cloning(NamedTuple):
     weight: Tensor
 
 
-def act(structure: Structure, weights: list[Tensor], obs: Tensor, noise: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Sample (a, η) and its log-density per dimension. Both are zeroed in the dimensions where ``mask`` is 0."""
+def act(structure: Structure, weights: list[Tensor], obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Sample actions and their (batch,) log-densities."""
     mean, log_std = structure.actor(weights, obs)[0].chunk(2, dim=-1)
     action, log_prob = losses.squashed_gaussian(mean, log_std, noise)
-    return action * mask, log_prob * mask
+    return action, log_prob.sum(-1)
 
 
 def q_values(structure: Structure, weights: list[Tensor], obs: Tensor, action: Tensor) -> Tensor:
@@ -63,13 +62,11 @@ def q_values(structure: Structure, weights: list[Tensor], obs: Tensor, action: T
 
 
 def critic_gradients(
-    structure: Structure, learner: Learner, batch: Batch, noise: Tensor, mask: Tensor, ent_coef: Tensor
+    structure: Structure, learner: Learner, batch: Batch, noise: Tensor, ent_coef: Tensor
 ) -> tuple[list[Tensor], Tensor]:
     """The critics' gradients and loss."""
-    next_action, next_log_prob = act(structure, learner.actor.weights, batch.next_obs, noise, mask)
+    next_action, next_log_prob = act(structure, learner.actor.weights, batch.next_obs, noise)
     next_q = q_values(structure, learner.critic_target, batch.next_obs, next_action)
-    # η's entropy is left out of the return, where it would be a bonus for staying alive that grows with dim(s).
-    next_log_prob = next_log_prob[:, : structure.action_dim].sum(-1)
     target = losses.soft_target(batch.reward, batch.discount, next_q, next_log_prob, ent_coef)
 
     def loss(weights: list[Tensor]) -> Tensor:
@@ -83,22 +80,21 @@ def actor_gradients(
     learner: Learner,
     obs: Tensor,
     noise: Tensor,
-    mask: Tensor,
     ent_coef: Tensor,
     cloned: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[list[Tensor], tuple[Tensor, Tensor]]:
-    """The actor's gradients, its loss and the (batch,) log-density of the real action.
+    """The actor's gradients, its loss and the (batch,) log-densities of its actions.
 
     :param cloned: An expert's actions for the first rows, and the weight of the squared error on them.
     """
 
     def loss(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
-        action, log_prob = act(structure, weights, obs, noise, mask)
+        action, log_prob = act(structure, weights, obs, noise)
         q = q_values(structure, learner.critic.weights, obs, action)
-        total = losses.actor_loss(q, log_prob.sum(-1), ent_coef)
+        total = losses.actor_loss(q, log_prob, ent_coef)
         if cloned is not None:
             total = total + cloned[1] * (action[: len(cloned[0])] - cloned[0]).square().mean()
-        return total, log_prob[:, : structure.action_dim].sum(-1)
+        return total, log_prob
 
     return th.func.grad_and_value(loss, has_aux=True)(learner.actor.weights)
 
@@ -108,34 +104,29 @@ def sac_update(
     learner: Learner,
     batch: Batch,
     noise: Tensor,
-    mask: Tensor,
     learning_rate: Tensor,
     with_actor: bool,
-    ent_unit: Tensor | float = 1.0,
     cloning: Cloning | None = None,
 ) -> Tensor:
     """Step the critics and their targets and, if ``with_actor``, the actor and the entropy coefficient.
 
-    :param noise: Standard normal, (1 + with_actor, batch, dim(a) + dim(η)): for the next action, then for the actor's.
-    :param mask: (dim(a) + dim(η),) ones, with zeros for η while it is unused.
-    :param ent_unit: The reward, as ``batch`` scales it, that an entropy coefficient of 1 stands for.
+    :param noise: Standard normal, (1 + with_actor, batch, dim(a)): for the next action, then for the actor's.
     :return: The critic, actor and entropy coefficient losses; 0 for one that was not stepped.
     """
     log_ent_coef = learner.log_ent_coef.weights[0]
-    ent_coef = log_ent_coef.exp() * ent_unit
-    gradients, critic_loss = critic_gradients(structure, learner, batch, noise[0], mask, ent_coef)
+    ent_coef = log_ent_coef.exp()
+    gradients, critic_loss = critic_gradients(structure, learner, batch, noise[0], ent_coef)
     adam_step(learner.critic, gradients, learning_rate)
     th._foreach_lerp_(learner.critic_target, learner.critic.weights, structure.tau)
 
     actor_loss = ent_coef_loss = th.zeros_like(critic_loss)
     if with_actor:
         cloned = None if cloning is None else (batch.action[: cloning.n_rows], cloning.weight)
-        gradients, (actor_loss, log_prob) = actor_gradients(structure, learner, batch.obs, noise[1], mask, ent_coef, cloned)
+        gradients, (actor_loss, log_prob) = actor_gradients(structure, learner, batch.obs, noise[1], ent_coef, cloned)
         adam_step(learner.actor, gradients, learning_rate)
         if structure.learn_ent_coef:
-            # Tuned on the real action alone: η's entropy would otherwise stand in for it, and exploration would stop.
             gradient, ent_coef_loss = th.func.grad_and_value(losses.ent_coef_loss)(
                 log_ent_coef, log_prob, structure.target_entropy
             )
-            adam_step(learner.log_ent_coef, [gradient] * len(learner.log_ent_coef.weights), learning_rate)
+            adam_step(learner.log_ent_coef, [gradient], learning_rate)
     return th.stack([critic_loss, actor_loss, ent_coef_loss])

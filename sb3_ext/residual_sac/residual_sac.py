@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -16,8 +17,9 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext.common.arguments import arguments_for, require_between, require_integers
-from sb3_ext.common.feedback import ControllerBank, make_controller
+from sb3_ext.common.feedback import ControllerBank, make_controller, pickled
 from sb3_ext.common.normalization import ObservationStatistics
+from sb3_ext.common.saved_models import ModelPath, pickled_names, saved_class
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import refuse_shifted, stack
 from sb3_ext.offpolicy.base import ExtOffPolicy
@@ -80,7 +82,9 @@ class ResidualSAC(ExtOffPolicy, SAC):
         _init_setup_model: bool = True,
     ) -> None:
         self.base_policy, self.residual_scale = base_policy, residual_scale
+        # The controller as it is run, and one that ``load`` was given in its place.
         self._base: Any = None
+        self._given_base: Any = None
         # For a base with a state: its copies, and their actions for the environments' present observations.
         self._bank: ControllerBank | None = None
         self._pending = np.zeros(0)
@@ -97,6 +101,8 @@ class ResidualSAC(ExtOffPolicy, SAC):
             require_between(name, getattr(self, name), 0, 1)
 
     def _setup_model(self) -> None:
+        if self._given_base is not None:
+            self.base_policy, self._given_base = self._given_base, None
         self._base = self._base or self._checked_base()
         if isinstance(self._base, StatefulController):
             self._choose_buffer()
@@ -142,6 +148,21 @@ class ResidualSAC(ExtOffPolicy, SAC):
             else repr(source)
         )
         return base
+
+    def _excluded_save_params(self) -> list[str]:
+        if pickled(self._base) is not None:
+            return super()._excluded_save_params()
+        warnings.warn("base_policy cannot be pickled, so it is not saved. Give base_policy to load.", stacklevel=2)
+        return [*super()._excluded_save_params(), "_base", "_bank"]
+
+    @classmethod
+    def load(cls, path: ModelPath, env: GymEnv | None = None, *args: Any, **kwargs: Any) -> Any:
+        """As in SB3. A ``base_policy`` that could not be saved with the model must be given again."""
+        if saved_class(path) == "ResidualSAC" and "_base" not in pickled_names(path):
+            if "base_policy" not in kwargs:
+                raise ValueError(f"The base controller of {path} could not be saved with it. Give base_policy to load.")
+            kwargs["custom_objects"] = (kwargs.get("custom_objects") or {}) | {"_given_base": kwargs.pop("base_policy")}
+        return super().load(path, env, *args, **kwargs)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)

@@ -3,7 +3,6 @@
 Its action then depends on the whole episode so far, so it is asked once for each step, and its answer goes into the buffer.
 """
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
+from sb3_ext.common.controller_copies import copy_controller
 from sb3_ext.common.feedback import ControllerBank
 from sb3_ext.common.spaces import Batch, take
 
@@ -36,7 +36,7 @@ class StatefulController:
     """
 
     def __init__(self, controller: Any, shape: tuple[int, ...], obs: Batch) -> None:
-        self.controller, self.shape = copy.deepcopy(controller), shape
+        self.controller, self.shape = copy_controller(controller, "base_policy"), shape
         try:
             self.bank(1).ask(0, obs)
         except (ValueError, IndexError, TypeError) as error:
@@ -47,7 +47,7 @@ class StatefulController:
                 raise ValueError(f"base_policy failed on one observation: {error!r}") from error
 
     def bank(self, n_envs: int) -> ControllerBank:
-        return ControllerBank(copy.deepcopy(self.controller), n_envs, self.shape, "base_policy")
+        return ControllerBank(copy_controller(self.controller, "base_policy"), n_envs, self.shape, "base_policy")
 
 
 class BaseActionBuffer(ReplayBuffer):

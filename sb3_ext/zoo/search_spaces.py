@@ -16,7 +16,7 @@ def _mbsac(trial: optuna.Trial) -> None:
     trial.suggest_categorical("gamma", [0.95, 0.98, 0.99, 0.995])
     # Categorical, because each value of tau compiles the update anew.
     trial.suggest_categorical("tau", [0.005, 0.01, 0.02, 0.03])
-    trial.suggest_categorical("gradient_horizon", [3, 5, 8])
+    trial.suggest_categorical("gradient_horizon", [None, 3, 8])
     trial.suggest_int("rollout_length", 2, 40, log=True)
     trial.suggest_categorical("model_learning_rate", [None, 3e-4, 1e-3, 3e-3, 1e-2])
     trial.suggest_categorical("model_train_freq", [None, 50, 100, 250, 500])

@@ -46,10 +46,10 @@ def test_no_second_warm_up_and_no_training_without_data(algorithm, with_buffer):
 def test_a_fitted_model_is_refitted_soon_and_rollouts_start_from_remembered_states():
     first = tiny("hmbsac", gradient_steps=1, train_freq=50).learn(300)
     first.save("model")
-    model = type(first).load("model", gym.make("Pendulum-v1"), seed=1, train_freq=10, n_rollouts=100).learn(30)
+    model = type(first).load("model", gym.make("Pendulum-v1"), seed=1, train_freq=10).learn(30)
     assert model.world_model.n_fits == first.world_model.n_fits + 1
     old_states = {tuple(row) for row in first.replay_buffer.observations[:300, 0].tolist()}
-    assert sum(tuple(row) in old_states for row in model._start_states(model._real_data()).tolist()) == 90
+    assert np.mean([tuple(row) in old_states for row in model.world_model.visited.tolist()]) == pytest.approx(0.9, abs=0.001)
     assert model.learn(260).world_model.n_fitted_on == 300 < model.learn(30).world_model.n_fitted_on
 
 

@@ -59,6 +59,12 @@ OTHER_VALUES = dict(
     settling_threshold=50.0,
     action_noise=NormalActionNoise(np.zeros(1), np.ones(1)),
     aleatoric_noise=False,
+    backup_policy=steady,
+    constraint_fn=lambda obs, action, next_obs: action - 1.5,
+    exogenous=[2],
+    history=2,
+    max_action_change=0.1,
+    observation_limits={2: (-3, 3)},
     base_policy={"tests.support.constant": {"action": [0.5]}},
     buffer_size=12,
     clip_range=1e-4,
@@ -77,7 +83,6 @@ OTHER_VALUES = dict(
     max_grad_norm=1e-3,
     model_kwargs=dict(net_arch=[5]),
     model_learning_rate=0.1,
-    model_patience=1,
     model_type="deterministic",
     novelty_coef=0.7,
     policy_kwargs=dict(net_arch=[5]),
@@ -108,6 +113,9 @@ CONTEXT = dict(
     diversity_target=dict(diversity_coef=1.0),
     start_state_ratio=dict(start_state_fn=starts),
     sde_sample_freq=dict(use_sde=True),
+    shield=dict(observation_limits={2: (-3, 3)}),
+    backup_policy=dict(observation_limits={2: (-3, 3)}),
+    real_trials=dict(learning_starts=2),
 )
 
 

@@ -1,4 +1,5 @@
 import argparse
+import importlib
 from pathlib import Path
 
 import ale_py
@@ -88,13 +89,16 @@ def test_the_search_space_holds_the_defaults(name):
 @pytest.mark.parametrize(
     ("algo", "entry"), [(name, entry) for name in ALGORITHMS for entry in read_mapping(ROOT / "hyperparams" / f"{name}.yml")]
 )
-def test_every_yaml_entry_builds_its_model(algo, entry):
+def test_every_yaml_entry_builds_its_model(algo, entry, monkeypatch):
     continuous = "box" in CONTRACTS[algo].actions
     env = entry if entry != "default" else "InvertedDoublePendulum-v5" if continuous else "MountainCar-v0"
     given = {"base_policy": IDLE} if (algo, entry) == ("residual_sac", "default") else {}
     if entry == "atari":
         gym.register_envs(ale_py)
         env, given = "PongNoFrameskip-v4", {"buffer_size": 100}
+    if entry.startswith("dm_control"):
+        monkeypatch.setenv("MUJOCO_GL", "disable")
+        importlib.import_module("shimmy")
     manager = ExperimentManager(argparse.Namespace(), algo, env, "logs", eval_freq=-1, hyperparams=given)
     model, _ = manager.setup_experiment()
     assert isinstance(model, ALGORITHMS[algo].cls)

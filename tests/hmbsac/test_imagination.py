@@ -1,4 +1,6 @@
-"""Imagined rollouts, the user's functions and the settings that have no meaning."""
+"""Imagined rollouts, the two modes and the user's functions."""
+
+import math
 
 import gymnasium as gym
 import numpy as np
@@ -8,42 +10,104 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
 
-from sb3_ext.hmbsac import termination_fns
+from sb3_ext.hmbsac import training
+from sb3_ext.hmbsac.imagine import Trajectory
 from sb3_ext.hmbsac.model.losses import Moments
+from sb3_ext.hmbsac.terms import MOST_NOVELTY
 from sb3_ext.offpolicy.observations import Normalizer
-from sb3_ext.offpolicy.transitions import RealData, mixed_batches
 from tests.algorithms import tiny
 from tests.support import ToyEnv
 
 
-def with_mock_model(name, **kwargs):
-    model = tiny(name, "SB3Ext/Point-v0", **dict(gradient_horizon=0, auto_scale=False, aleatoric_noise=False) | kwargs)
-    model.world_model.predict = lambda obs, *_: Moments(*(th.tensor(row).expand(len(obs), 3) for row in MOMENTS))
-    return model._imagination()
+class MovesByItsAction:
+    """On Point, s' = s + a and the reward's code is s[0], with an epistemic deviation of 0.5 and noise of 3."""
+
+    def mean(self, inputs):
+        return th.cat([inputs[:, 2:], inputs[:, :1]], dim=1)
+
+    def epistemic_std(self, inputs):
+        return th.full((len(inputs), 3), 0.5)
+
+    def __call__(self, inputs):
+        return Moments(self.mean(inputs), self.epistemic_std(inputs), th.full((len(inputs), 3), 3.0))
 
 
-MOMENTS = [1.0, 2.0, 7.0], [0.1, 0.5, 0.25], [3.0, 0.0, 0.0]
+def rollouts(name, batch_size=8, errors=None, **kwargs):
+    model = tiny(name, "SB3Ext/Point-v0", torch_compile=False, **kwargs)
+    world = model.world_model
+    world.dynamics.whole, world.dynamics.alternatives = lambda *_: MovesByItsAction(), lambda *_: [MovesByItsAction()]
+    world.reward_code.copy_(th.tensor([0, 1, -1e9, 1e9]))
+    world.familiar.fill_(0.5 / math.e)
+    world.trusted.fill_(0.5 / math.e**2)
+    if errors is not None:
+        world.errors, world.jumps = th.tensor(errors), th.full((len(errors), 2), th.nan)
+    model._setup_learn(0)
+    return model._rollouts(batch_size), model
 
 
-def test_eta_moves_the_state_within_beta_deviations():
-    step, _ = with_mock_model("hmbsac", beta=2).step(th.tensor([[10.0, 20.0]]), th.tensor([[0.3, 0.3, 1.0, -0.5]]))
-    assert_close(step.next_obs, th.tensor([[11.2, 21.5]]))
-    assert step.reward == 7.5
+def test_only_the_optimistic_rows_get_eta_and_the_bonus():
+    trajectory = rollouts("hmbsac", beta=2, novelty_coef=7)[0](th.zeros(8, 2), 1)
+    action, eta = trajectory.action[0].chunk(2, dim=1)
+    assert (eta[:2] != 0).all() and (eta[2:] == 0).all()
+    assert_close(trajectory.states[1], action + 2 * 0.5 * eta)
+    assert_close(trajectory.reward[0], th.tensor([math.sinh(2 * 0.5) + 7 * MOST_NOVELTY] * 2 + [0] * 6))
 
 
-@pytest.mark.parametrize("noise", [False, True])
-def test_mbsac_steps_by_the_mean_and_adds_noise_on_request(noise):
-    step, _ = with_mock_model("mbsac", aleatoric_noise=noise).step(th.zeros(4000, 2), th.zeros(4000, 2))
-    assert_close(step.next_obs.mean(0), th.tensor([1.0, 2.0]), atol=0.15, rtol=0)
-    assert_close(step.next_obs.std(0), th.tensor([3.0 * noise, 0.0]), atol=0.15, rtol=0)
+def test_pessimism_costs_every_row_and_leaves_no_optimism():
+    trajectory = rollouts("hmbsac", beta=2, pessimism=3)[0](th.zeros(8, 2), 1)
+    assert_close(trajectory.reward[0], th.full((8,), -3.0 * 2))
+    assert_close(trajectory.states[1], trajectory.action[0, :, :2])
 
 
-def test_rollouts_end_where_they_terminate():
-    imagination = with_mock_model("mbsac", termination_fn=lambda obs, action, next_obs: next_obs[:, 0] >= 2)
-    imagined, _ = imagination.rollouts(th.tensor([[1.0, 0], [0, 0], [-9, 0]]), 3)
-    assert imagined.obs[:, 0].tolist() == [1, 0, -9, 1, -8, -7]
-    assert imagined.terminated.tolist() == [1, 0, 0, 1, 0, 0]
-    assert len(imagination.rollouts(th.full((5, 2), 9.0), 3)[0].obs) == 5
+def test_eta_moves_no_state_where_there_are_limits():
+    trajectory = rollouts("hmbsac", beta=2, observation_limits={0: (None, 5)})[0](th.zeros(8, 2), 1)
+    assert_close(trajectory.states[1], trajectory.action[0, :, :2])
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [[1, 10], [10, 1]]),
+        (dict(model_type="heteroscedastic"), [[3, 30], [30, 3]]),
+        (dict(aleatoric_noise=False), [[0, 0]]),
+        (dict(model_type="deterministic"), [[0, 0]]),
+    ],
+)
+def test_the_noise_is_real_errors_in_their_order_cut_at_ten_deviations_and_spares_the_reward(settings, expected):
+    trajectory = rollouts("mbsac", 64, [[1.0, 0, 9], [500, 0, 9]], **settings)[0](th.zeros(64, 2), 2)
+    noise = (trajectory.states.diff(dim=0) - trajectory.action)[..., 0].T
+    assert noise.round(decimals=3).unique(dim=0).tolist() == expected and (trajectory.reward[0] == 0).all()
+
+
+@pytest.mark.parametrize(
+    "reward_fn", [None, lambda obs, action, next_obs: obs[:, 0].sinh(), lambda obs, action, next_obs: obs.numpy()[:, 0]]
+)
+def test_a_later_rewards_gradient_reaches_the_actor_through_the_horizon_and_no_further(reward_fn):
+    roll_out = rollouts("mbsac", reward_fn=reward_fn)[0]
+    trajectory, weights = roll_out(th.zeros(8, 2), 5, 3), roll_out.agent.weights
+
+    def gradient(output):
+        return th.autograd.grad(output.sum(), weights, retain_graph=True)
+
+    assert all(part.any() for part in gradient(trajectory.reward[2]))
+    assert_close(gradient(trajectory.reward[2]), gradient(trajectory.action[:2, :, 0].sum(0).sinh()))
+    assert not any(part.any() for part in gradient(trajectory.reward[4]))
+
+
+@pytest.mark.filterwarnings("ignore:termination_fn disagrees")
+@pytest.mark.parametrize("env", ["InvertedPendulum-v5", "Hopper-v5"])
+def test_a_termination_fn_keeps_its_answers_and_borrows_a_gradient(env):
+    model = tiny("mbsac", env, learning_starts=79, termination_fn=lambda obs, action, next_obs: next_obs[:, 1] > 0).learn(80)
+    roll_out = model._rollouts(16)
+    trajectory = roll_out(model._real_data().sample(16).obs, 2, 2)
+    assert th.equal(trajectory.survival, (trajectory.states[1:, :, 1] <= 0).float())
+    assert th.autograd.grad(trajectory.survival.sum(), roll_out.agent.weights)[0].any()
+
+
+def test_a_survey_ends_each_rollout_where_it_terminates():
+    roll_out, model = rollouts("mbsac", 2, termination_fn=lambda obs, action, next_obs: next_obs[:, 0] > 0)
+    found = training.survey(roll_out, model.policy, th.tensor([[9.0, 0], [-9, 0]]), 3, 0.9)
+    assert (len(found.states), found.figures["mean_length"]) == (4, 2)
 
 
 class Prize(gym.Wrapper):
@@ -63,21 +127,13 @@ def test_a_prize_for_ending_is_imagined_on_the_last_step_and_not_near_it():
     settings = dict(learning_starts=299, buffer_size=300, model_gradient_steps=200, model_learning_rate=0.01, seed=0)
     env = Prize(gym.make("SB3Ext/Point-v0", max_episode_steps=5))
     model = tiny("mbsac", env, termination_fn=lambda obs, action, next_obs: next_obs[:, 0] > 0.5, **settings).learn(300)
-    with th.no_grad():
-        step, _ = model._imagination().step(th.tensor([0.45, 0]).expand(41, 2), th.linspace(-1, 1, 41)[:, None].expand(41, 2))
-    assert 0 < step.terminated.sum() < 41
-    assert_close(step.reward, 100 * step.terminated, atol=1, rtol=0)
-
-
-def test_n_step_transitions_end_at_the_state_that_their_rewards_lead_to():
-    imagined, _ = with_mock_model("mbsac").rollouts(th.zeros(1, 2), 3, n_steps=2, gamma=0.5)
-    assert (imagined.obs[:, 0].tolist(), imagined.next_obs[:, 0].tolist()) == ([0, 1, 2], [2, 3, 3])
-    assert (imagined.reward.tolist(), imagined.terminated.tolist()) == ([10.5, 10.5, 7], [0.5, 0.5, 0])
+    trajectory = model._rollouts(200)(th.tensor([0.45, 0]).expand(200, 2), 1)
+    assert 0 < trajectory.survival.sum() < 200
+    assert_close(trajectory.reward, 100 * (1 - trajectory.survival), atol=1, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore:reward_fn disagrees")
-@pytest.mark.parametrize("horizon", [0, 2])
-def test_functions_get_the_environments_own_units_and_shapes(horizon):
+def test_functions_get_the_environments_own_units_and_shapes():
     calls = []
 
     def reward_fn(obs, action, next_obs):
@@ -88,112 +144,38 @@ def test_functions_get_the_environments_own_units_and_shapes(horizon):
         return {"a": np.zeros((n, 3)), "b": np.full((n, 1), 4.5)}
 
     env = VecNormalize(make_vec_env(lambda: ToyEnv("dict", "asymmetric")))
-    settings = dict(n_rollouts=10, batch_size=10, gradient_horizon=horizon, novelty_coef=0)
-    model = tiny("hmbsac", env, "MultiInputPolicy", reward_fn=reward_fn, start_state_fn=start_state_fn, **settings).learn(14)
-    # The first call holds the function against the real data.
-    assert (calls[1][0]["b"][:10, 0] == 4.5).sum() == 5
+    settings = dict(n_rollouts=10, batch_size=10, novelty_coef=0)
+    tiny("hmbsac", env, "MultiInputPolicy", reward_fn=reward_fn, start_state_fn=start_state_fn, **settings).learn(14)
+    assert 5 in [(obs["b"][:10, 0] == 4.5).sum() for obs, _, _ in calls]
     for obs, action, next_obs in calls:
         assert all(0 <= b <= 5 for b in th.cat([obs["b"], next_obs["b"]]))
         assert all(env.action_space.contains(row) for row in action.detach().numpy())
-    assert_close(model._imagined.reward, -20 + 10 * model._imagined.action[:, 1])
 
 
 @pytest.mark.parametrize("keys", [None, ["b"]])
 def test_normalizer_equals_vec_normalize(keys):
     env = VecNormalize(make_vec_env(lambda: ToyEnv("dict")), clip_obs=1.2, clip_reward=2, norm_obs_keys=keys)
     model = tiny("mbsac", env, "MultiInputPolicy").learn(12)
-    obs, reward, layout = (
-        {"a": np.random.randn(9, 3), "b": 5 * np.random.rand(9, 1)},
-        9 * np.random.randn(9),
-        model.policy.layout,
-    )
+    obs, layout = {"a": np.random.randn(9, 3), "b": 5 * np.random.rand(9, 1)}, model.policy.layout
     normalize = Normalizer(env, layout, th.device("cpu"))
     assert_close(normalize.obs(layout.flatten(obs)), layout.flatten(env.normalize_obs(obs)))
-    assert_close(normalize.reward(th.tensor(reward).float()), th.tensor(env.normalize_reward(reward)))
 
 
 def test_real_transitions_enter_with_eta_0():
-    model = tiny("hmbsac", gradient_horizon=0).learn(30)
-    real = RealData(model.replay_buffer, model.policy.layout, model.device)
-    eta = mixed_batches(real, model._imagined, 3, (5, 8), 4).action[..., 1:]
-    assert (eta[:, :3] == 0).all() and (eta[:, 3:] != 0).all()
+    steps = tiny("hmbsac").learn(10)._real_data().sample(8)
+    assert_close(Trajectory.of(steps, 4).action[0], th.cat([steps.action, th.zeros(8, 3)], 1))
 
 
-@pytest.mark.parametrize("horizon", [0, 2])
-def test_schedules_are_followed_and_imagined_data_never_outlives_its_model(horizon):
+def test_schedules_are_followed_and_imagined_states_never_outlive_their_model():
     schedules = dict(beta="lin_2", rollout_length="lin_1_9", real_ratio="piecewise_0.3:1_0.4:0")
-    model = tiny("hmbsac", rollout_freq=1000, batch_size=11, gradient_horizon=horizon, **schedules)
-    seen = {}
+    model, seen = tiny("hmbsac", rollout_freq=1000, batch_size=11, **schedules), {}
 
     def record(*_):
-        if model._imagined is not None:
-            seen[int(model.world_model.n_fits)] = len(model._imagined.obs), model.logger.name_to_value["imagined/beta"]
+        if model._starts is not None:
+            seen.setdefault(int(model.world_model.n_fits), (len(model._starts), model.logger.name_to_value["imagined/beta"]))
         return True
 
     model.learn(100, record)
     fits_at = [32, 48, 64, 80, 96]
     assert [size for size, _ in seen.values()] == [11 * round(1 + 8 * step / 100) for step in fits_at]
     assert [beta for _, beta in seen.values()] == pytest.approx([2 * (1 - step / 100) for step in fits_at])
-
-
-@pytest.mark.parametrize(
-    ("kwargs", "message"),
-    [
-        (dict(model_type="deterministic", aleatoric_noise=True), "aleatoric_noise=True needs"),
-        (dict(model_type="gp", sampling="ts1", model_kwargs={}), "has none"),
-        (dict(model_type="gp"), "model_type='gp' has no 'net_arch'"),
-        (dict(model_type="heteroskedastic"), "Did you mean 'heteroscedastic'"),
-        (dict(model_kwargs=dict(n_members=3, n_elites=4)), "n_elites must be"),
-        (dict(model_kwargs=dict(n_elites=1)), "no disagreement"),
-        (dict(model_kwargs=dict(normalize_inputs=[1, 2])), "list of 4 positive scales"),
-        (dict(model_kwargs=dict(activation_fn="swish")), "activation_fn has no 'swish'"),
-        (dict(real_ratio=5), "real_ratio must be"),
-        (dict(beta=-1), "beta must be"),
-        (dict(rollout_length="lin_5"), "rollout_length must be"),
-        (dict(ent_coef="automatic"), "ent_coef must be"),
-        (dict(torch_compile="yes"), "torch_compile must be"),
-        (dict(reward_fn="no.such.function"), "reward_fn='no.such.function' cannot be imported"),
-    ],
-)
-def test_refused_at_construction(kwargs, message):
-    with pytest.raises(ValueError, match=message):
-        tiny("hmbsac", **kwargs)
-
-
-@pytest.mark.parametrize(
-    ("kwargs", "message"),
-    [
-        (dict(reward_fn=lambda obs, action, next_obs: action), r"reward_fn must return shape \(batch,\)"),
-        (dict(reward_fn=lambda obs, action, next_obs: action[:, 0] / 0), "NaN or infinite"),
-        (dict(start_state_fn=lambda n: th.zeros(n, 2)), "start_state_fn"),
-    ],
-)
-def test_a_wrong_function_stops_training_before_the_agent_learns_from_it(kwargs, message):
-    model = tiny("hmbsac", **kwargs)
-    with pytest.raises(ValueError, match=message):
-        model.learn(30)
-    assert model._n_updates == 0
-
-
-@pytest.mark.parametrize(
-    ("task", "rule"),
-    [
-        *((task, "never") for task in ("HalfCheetah", "HumanoidStandup", "Pusher", "Reacher", "Swimmer")),
-        *((task, task.lower()) for task in ("Ant", "Hopper", "Humanoid", "Walker2d")),
-        ("InvertedPendulum", "inverted_pendulum"),
-        ("InvertedDoublePendulum", "inverted_double_pendulum"),
-    ],
-)
-def test_termination_rules_match_the_real_flags(task, rule):
-    env = gym.make(f"{task}-v5")
-    env.action_space.seed(0)
-    obs, _ = env.reset(seed=0)
-    steps = []
-    for _ in range(200 if rule == "never" else 1500):
-        action = env.action_space.sample()
-        next_obs, _, terminated, truncated, _ = env.step(action)
-        steps.append((obs, action, next_obs, terminated))
-        obs = env.reset()[0] if terminated or truncated else next_obs
-    *arguments, flags = (th.tensor(np.array(column)) for column in zip(*steps, strict=True))
-    assert flags.any() == (rule != "never")
-    assert th.equal(getattr(termination_fns, rule)(*arguments), flags)

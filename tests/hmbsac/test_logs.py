@@ -1,22 +1,26 @@
-"""From logs to a controller: offline learning, forecasts, drift, a safe start and the user's own loop."""
+"""From logs to a controller: offline learning, forecasts, a changed plant and a safe start."""
 
 import copy
+import threading
 import warnings
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from sb3_ext import HMBSAC
+from sb3_ext import HMBSAC, MBSAC, ResidualSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
-from sb3_ext.hmbsac import drift
-from sb3_ext.hmbsac.model.disturbances import Disturbances
 from tests.algorithms import CONTRACTS, tiny
-from tests.plants import PI, AsController, Heater, logs, mean_return
-from tests.support import SignalAt, differences, logged, sb3_ext, snapshot
+from tests.plants import PI, AsController, Heater, drive, logs, mean_return
+from tests.support import SignalAt, differences, logged, sb3_ext
+
+pytestmark = pytest.mark.filterwarnings("ignore:The data may not support")
 
 SPACES = Heater().observation_space, Heater().action_space
 TINY = CONTRACTS["hmbsac"].tiny | dict(seed=0)
@@ -64,52 +68,10 @@ def test_questions_are_checked(trained):
         HMBSAC.from_spaces(*SPACES, **TINY).simulate([300], [[300.0]])
 
 
-def test_a_held_column_stays_or_lands_where_a_real_one_did():
-    errors, jumps = th.tensor([[0.5, 9, 0.25], [0, 9, 0]]), th.tensor([[th.nan, th.nan], [th.nan, 14]])
-    noise = Disturbances(errors, th.tensor([False, True]), jumps)
-    next_obs, reward = noise.apply(th.tensor([[1.0, 8], [1, 8]]), th.ones(2, 3), th.arange(2))
-    assert (next_obs.tolist(), reward.tolist()) == ([[2.5, 8], [2, 14]], [1.25, 1])
-
-
-def test_surprise_counts_only_the_steps_that_the_model_was_sure_of():
-    usual, errors = drift.Usual(th.tensor([0.1, 0.5]), th.ones(2)), th.tensor([-0.3, 0.25]).expand(40, 2)
-    assert drift.surprise(errors, th.ones(40, 2), usual).tolist() == pytest.approx([3, 0.5])
-    assert drift.surprise(errors, 5 * th.ones(40, 2), usual).tolist() == [0, 0]
-
-
-@pytest.mark.parametrize(
-    ("env", "surprises", "first_warning"),
-    [
-        ("Pendulum-v1", [1.0, 1.1], 1),
-        ("Hopper-v5", [5, 0, 0, 0, 5, 5, 0.5], None),
-        ("Hopper-v5", [5, 5, 0.5, 5], 3),
-        ("Hopper-v5", [12], 0),
-    ],
-)
-def test_on_a_larger_task_only_a_great_or_lasting_surprise_is_drift(monkeypatch, env, surprises, first_warning):
-    model, warned = tiny("mbsac", env).learn(30), []
-    model._is_continued, model._steps_since_fit = True, 25
-    model._usual = [np.ones(model.policy.layout.size + 1, np.float32)] * 2
-    for surprise in surprises:
-        monkeypatch.setattr(drift, "surprise", lambda *_, surprise=surprise: th.tensor([surprise]))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model._watch_for_drift()
-        warned.append(any("drift" in str(warning.message) for warning in caught))
-    assert warned == [index == first_warning for index in range(len(surprises))]
-
-
-def test_the_trend_of_errors_is_followed_where_the_steps_show_it_and_a_jump_is_not():
-    inputs = th.stack([th.randn(2000), th.ones(2000)], 1)
-    errors = th.stack([0.2 + 0.5 * inputs[:, 0], 100.0 * (th.arange(2000) % 50 == 0)], 1)
-    trend = drift.error_trend(inputs, errors, th.tensor([[0.0, 1], [1, 9]]))
-    th.testing.assert_close(trend, th.tensor([[0.2, 0], [0.7, 0]]), atol=0.1, rtol=0)
-
-
 @pytest.mark.parametrize("with_buffer", [False, True])
 @pytest.mark.parametrize("offset", [0, -6])
 def test_a_loaded_model_reports_and_follows_a_change_and_only_a_change(trained, with_buffer, offset):
-    trained.save("model")
+    trained.save("model", with_steps=False)
     trained.save_replay_buffer("buffer")
     model = HMBSAC.load("model", Heater(offset=offset), gradient_steps=1, train_freq=10, model_train_freq=40)
     if with_buffer:
@@ -121,36 +83,6 @@ def test_a_loaded_model_reports_and_follows_a_change_and_only_a_change(trained, 
     assert sum("drift" in str(warning.message) for warning in caught) == (offset != 0)
     assert "model/new_data_error" in model.logger.name_to_value
     assert model.simulate([308], [[314.0]]).observations.mean() == pytest.approx(308 + 0.3 * (6 + offset), abs=0.6)
-
-
-class StartsCool(Heater):
-    def reset(self, **options):
-        super().reset(**options)
-        self.temperature = 307.0
-        return self._observe(), {}
-
-
-def test_a_loaded_model_does_not_forget_its_terminations_or_its_rewards():
-    data = logs(15)
-    data["terminations"] = data["next_observations"][:, 0] > 314
-    data["rewards"] = data["rewards"] - 1000 * data["terminations"]
-    HMBSAC.from_spaces(*SPACES, **TINY | dict(model_gradient_steps=150)).learn_offline(data, 0).save("model")
-    model = HMBSAC.load("model", StartsCool(), gradient_steps=1, train_freq=20)
-    n_fits = int(model.world_model.n_fits)
-    result = model.learn(60).simulate([319], [[320.0]] * 2)
-    assert model.world_model.n_fits > n_fits
-    assert result.alive[:, 0].mean() < 0.1 and np.median(result.rewards, axis=0).tolist() == pytest.approx([-1000, 0], abs=100)
-
-
-def test_distrust_costs_something_only_away_from_the_data(trained):
-    model = copy.deepcopy(trained)
-    weights = [weight.detach() for weight in model.actor.parameters()]
-
-    def penalty(temperature):
-        course = model._simulator(64).roll_out(weights, th.full((64, 1), temperature), 1, 0)
-        return course.novelty.mean().item()
-
-    assert penalty(309.0) < 0.05 and penalty(370.0) > 0.5
 
 
 def test_offline_learning_logs_shows_progress_and_refuses_bad_data(capsys):
@@ -190,53 +122,146 @@ def test_the_policy_takes_over_as_the_controllers_clone_and_a_resume_is_exact():
     assert differences(unbroken, resume("run", Heater())) == []
 
 
-def drive(model, env, n_steps, obs=None):
-    obs = env.reset(seed=0)[0] if obs is None else obs
-    for _ in range(n_steps):
-        action = model.act(obs)
-        next_obs, reward, terminated, truncated, _ = env.step(action)
-        model.observe(obs, action, reward, next_obs, terminated, truncated)
-        obs = env.reset()[0] if terminated or truncated else next_obs
-    return obs
+def test_pessimism_costs_something_only_away_from_the_data(trained):
+    roll_out = copy.deepcopy(trained)._rollouts(64)
+    near, far = (roll_out(th.full((64, 1), temperature), 1).novelty.mean() for temperature in (309.0, 370.0))
+    assert near < 0.05 and far > 0.5
 
 
-@pytest.mark.parametrize("name", ["hmbsac", "mbsac"])
-def test_the_users_own_loop_trains_as_learn_does_and_logs(name):
-    expected = snapshot(tiny(name, Heater()).learn(44))
-    model = type(tiny(name)).from_spaces(*SPACES, **TINY, tensorboard_log="tb")
-    drive(model, Heater(), 44)
-    assert model.env is None
-    th.testing.assert_close(snapshot(model), expected, atol=1e-3, rtol=1e-3)
-    assert [step for step, _ in logged(next(Path("tb").iterdir()))["rollout/ep_rew_mean"]] == [20, 40]
-
-
-def test_the_loop_goes_on_after_a_load_in_the_middle_of_a_step():
-    model, env = HMBSAC.from_spaces(*SPACES, **TINY), Heater()
-    obs = drive(model, env, 30)
-    action = model.act(obs)
+@pytest.mark.filterwarnings("ignore:The task")
+@pytest.mark.parametrize("fault", [dict(offset=-6), dict(gain=0)], ids=["offset", "frozen"])
+def test_when_the_plant_is_as_it_was_its_steps_count_again_and_the_faulty_ones_do_not(trained, fault):
+    trained.save("model", with_steps=True)
+    model = HMBSAC.load("model", gradient_steps=1, train_freq=20, model_train_freq=20, model_gradient_steps=50)
+    drive(model, Heater(**fault), 60)
+    assert len(model._real_data()) == 60
     model.save("model")
-    loaded = HMBSAC.load("model")
-    next_obs, *outcome, _ = env.step(action)
-    loaded.observe(obs, action, outcome[0], next_obs, *outcome[1:])
-    drive(loaded, env, 40, next_obs)
-    assert (loaded.num_timesteps, loaded.replay_buffer.size()) == (71, 41) and loaded._n_updates > model._n_updates
+    drive(model := HMBSAC.load("model"), Heater(), 40)
+    assert 1020 <= len(model._real_data()) <= 1040
+    assert model.simulate([308], [[314.0]]).observations.mean() == pytest.approx(308 + 0.3 * 6, abs=0.2)
 
 
-def test_mistakes_in_the_loop_are_named_and_store_nothing():
-    model = HMBSAC.from_spaces(*SPACES, **TINY)
-    good = dict(obs=[300], action=[310], reward=-1.0, next_obs=[301], terminated=False, truncated=False)
-    with pytest.raises(ValueError, match="without an act"):
-        model.observe(**good)
-    with pytest.raises(ValueError, match="obs holds NaN"):
-        model.act([np.nan])
-    model.act([300])
-    with pytest.raises(ValueError, match="twice in a row"):
-        model.act([300])
-    for name, bad in dict(obs=[301], action=[37], reward=np.nan, next_obs=[1, 2], terminated="no", truncated=2).items():
-        with pytest.raises(ValueError, match=f"^{name} "):
-            model.observe(**good | {name: bad})
-    assert (model.num_timesteps, model.replay_buffer.size()) == (0, 0)
-    model.observe(**good)
-    assert model.replay_buffer.size() == 1
-    with pytest.raises(ValueError, match="learn needs an environment"):
-        model.learn(1)
+def test_a_new_price_outdates_the_rewards_and_no_step(trained):
+    trained.save("model", with_steps=True)
+    model = HMBSAC.load("model", gradient_steps=1, train_freq=20, model_train_freq=20, model_gradient_steps=100)
+    with pytest.warns(UserWarning, match="error for the reward has jumped"):
+        drive(model, gym.wrappers.TransformReward(Heater(), lambda reward: reward - 30), 80)
+    assert len(model._real_data()) == 1080
+    assert model.simulate([310], [[310.0]]).rewards.mean() == pytest.approx(-30, abs=6)
+
+
+def test_one_bad_reading_is_reported_and_moves_no_scale(trained):
+    trained.save("model", with_steps=True)
+    model, counter = (
+        HMBSAC.load("model", gradient_steps=1, train_freq=10, model_train_freq=10, model_gradient_steps=5),
+        iter(range(99)),
+    )
+    env = gym.wrappers.TransformObservation(Heater(), lambda obs: 0 * obs + 9999 if next(counter) == 4 else obs, None)
+    with pytest.warns(UserWarning, match="reading of 9999 for observation 0") as caught:
+        drive(model, env, 20)
+    assert sum("reading" in str(warning.message) for warning in caught) == 1
+    assert len(model._real_data().read()[0].rows) == 1018 and model._real_data().sample(5000).next_obs.max() < 400
+    for scaler in ("policy.obs_scaler", "world_model.input_scaler", "world_model.target_scaler"):
+        th.testing.assert_close(*(attrgetter(scaler)(each).std for each in (model, trained)), rtol=0.1, atol=0)
+
+
+def test_logs_need_no_rewards_and_a_new_reward_retrains_on_the_steps_that_are_held():
+    def aim(target):
+        return lambda obs, action, next_obs: -(next_obs[:, 0] - target).square()
+
+    settings = dict(
+        reward_fn=aim(307), model_gradient_steps=100, model_learning_rate=0.02, learning_rate=0.02, gamma=0.5, history=0
+    )
+    model = MBSAC.from_spaces(*SPACES, **TINY | settings).learn_offline(logs(10, noise=6) | {"rewards": None}, 60)
+    cool = model.predict([310], deterministic=True)[0]
+    model.reward_fn = aim(313)
+    assert cool < 308 and model.learn_offline(gradient_steps=100).predict([310], deterministic=True)[0] > 312
+    assert model.replay_buffer.size() == 200
+    with pytest.raises(ValueError, match="holds no steps"):
+        MBSAC.from_spaces(*SPACES, **TINY).learn_offline()
+
+
+def test_logs_that_overlap_are_stored_once_and_their_newer_rewards_count():
+    data, model = logs(4), MBSAC.from_spaces(*SPACES, **TINY).learn_offline(logs(2), 0)
+    model.learn_offline(data | {"rewards": data["rewards"] - 1}, 0).learn_offline(data | {"rewards": data["rewards"] - 1}, 0)
+    stored = model._real_data().read()[0]
+    np.testing.assert_allclose(stored.steps.reward, data["rewards"] - 1, rtol=1e-6)
+    assert stored.ages.tolist() == list(range(20)) * 4 and model._ledger.n_seen == 80
+
+
+@pytest.mark.parametrize(("data", "doubt"), [(logs(2), "learned from 40 steps"), (logs(4, PI(0.5, 0), 0), "hardly varies")])
+def test_a_forecast_that_the_logs_cannot_support_says_why(data, doubt):
+    model = MBSAC.from_spaces(*SPACES, **TINY).learn_offline(data, 0)
+    for ask in (lambda: model.simulate([310], [[310.0]]), lambda: model.estimate_return(PI(), [310], 2, 4)):
+        with pytest.warns(UserWarning, match=doubt):
+            assert doubt in " ".join(ask().doubts)
+
+
+def test_a_controller_far_from_the_logs_gets_wide_bounds_and_a_reason(trained):
+    near, far = (trained.estimate_return(controller, [310], 20, 20) for controller in (PI(), lambda obs: [330.0]))
+    assert not near.doubts and "unlike those in the data" in repr(far)
+    assert far.low < sum(-((20 - 20 * 0.7**step) ** 2) for step in range(1, 21)) < far.high
+    with pytest.warns(UserWarning, match="other units"):
+        trained.estimate_return(lambda obs: [37.0], [310], 2, 2)
+
+
+LIVE = PI()
+
+
+def adapted(obs):
+    return LIVE(obs)
+
+
+def test_a_controller_behind_a_function_is_copied_and_never_stepped(trained):
+    live = PI()
+    for each in (live, LIVE):
+        each.reset()
+    expected = trained.estimate_return(PI(), [305], 10, 8)
+    for function in (lambda obs: live(obs), lambda obs, pi=live: pi(obs), live.__call__, partial(PI.__call__, live), adapted):
+        assert trained.estimate_return(function, [305], 10, 8) == expected
+    assert live.total == LIVE.total == 0
+    lock = threading.Lock()
+    with pytest.raises(ValueError, match="policy cannot be copied"):
+        trained.estimate_return(lambda obs: lock and [310.0], [305], 1)
+
+
+class Solver(PI):
+    """It can be copied and cannot be pickled, like an MPC on a compiled solver."""
+
+    def __deepcopy__(self, memo):
+        vars(twin := Solver()).update(vars(self))
+        return twin
+
+    def __reduce_ex__(self, protocol):
+        raise RuntimeError("a solver cannot be pickled")
+
+
+def test_a_controller_that_cannot_be_pickled_costs_no_result():
+    tiny("mbsac", Heater(), warmup_policy=Solver()).learn(5).save("warming")
+    assert MBSAC.load("warming").num_timesteps == 6
+    with pytest.warns(UserWarning, match="Give backup_policy to load"):
+        tiny("mbsac", Heater(), warmup_policy=Solver(), observation_limits={0: (None, 330)}).learn(14).save("limited")
+    with pytest.raises(ValueError, match="Give backup_policy again"):
+        MBSAC.load("limited").act([310])
+    assert MBSAC.load("limited", backup_policy=Solver()).act([310]).shape == (1,)
+    model = tiny("residual_sac", Heater(), base_policy=Solver()).learn(14)
+    with pytest.warns(UserWarning, match="Give base_policy to load"):
+        model.save("residual")
+    with pytest.raises(ValueError, match="Give base_policy to load"):
+        ResidualSAC.load("residual")
+    loaded, obs = ResidualSAC.load("residual", base_policy=Solver()), np.float32([305])
+    assert loaded.predict(obs, deterministic=True)[0] == model.predict(obs, deterministic=True)[0]
+
+
+def test_the_warm_up_controller_gets_the_newest_of_stacked_frames():
+    seen = []
+    model = tiny(
+        "mbsac", VecFrameStack(DummyVecEnv([Heater]), 3), warmup_policy=lambda obs: seen.append(obs) or [310.0]
+    ).learn(4)
+    np.testing.assert_array_equal(seen, model.replay_buffer.observations[:4, 0, -1:])
+
+
+@pytest.mark.parametrize("limits", [None, {0: (None, 330)}])
+def test_the_warm_up_controller_is_saved_only_while_it_is_needed(limits):
+    tiny("mbsac", Heater(), warmup_policy=PI(), observation_limits=limits).learn(14).save("model")
+    assert isinstance(MBSAC.load("model").warmup_policy, PI) == (limits is not None)

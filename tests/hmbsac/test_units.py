@@ -65,5 +65,5 @@ class RandomWalk(PointEnv):
 
 
 def test_a_model_that_cannot_predict_is_reported():
-    [message] = complaints(RandomWalk())
+    [message] = complaints(RandomWalk(), 402, learning_starts=400)
     assert 'no better than "nothing changes"' in message

@@ -41,6 +41,7 @@ def test_losses_gradients_and_step_equal_sb3s(monkeypatch):
     ours = MBSAC(
         "MlpPolicy", ToyEnv(), policy_kwargs=dict(net_arch=[16, 12], layer_norm=False, activation_fn="relu"), **shared
     )
+    ours.set_logger(Logger(None, []))
     structure, learner = ours._learner()
     for parameter in stock.critic_target.parameters():
         parameter.data += 0.1 * th.randn_like(parameter)
@@ -63,7 +64,7 @@ def test_losses_gradients_and_step_equal_sb3s(monkeypatch):
     stock.set_logger(Logger(None, []))
     stock.train(1, 32)
     batch = update.Batch(obs, action, reward, next_obs, 0.9 * (1 - done))
-    our_losses = update.sac_update(structure, learner, batch, noise, th.ones(2), th.tensor(1e-2), True)
+    our_losses = update.sac_update(structure, learner, batch, noise, th.tensor(1e-2), True)
 
     stock_losses = [stock.logger.name_to_value[f"train/{name}_loss"] for name in ("critic", "actor", "ent_coef")]
     assert our_losses.tolist() == pytest.approx(stock_losses, rel=1e-4)
@@ -82,7 +83,7 @@ def test_compiled_equals_eager_and_resumes_exactly():
     assert differences(compiled, resume("run", "Pendulum-v1")) == []
 
 
-@pytest.mark.parametrize(("threshold", "compiled"), [(50, 1), (60, 0)])
+@pytest.mark.parametrize(("threshold", "compiled"), [(78, 1), (90, 0)])
 def test_auto_compiles_only_a_run_long_enough(threshold, compiled, monkeypatch, capsys):
     monkeypatch.setattr(mbsac, "MIN_UPDATES_TO_COMPILE", threshold)
     monkeypatch.setattr(compiler, "_compiled_update", lambda function, on_cpu: function)
@@ -120,8 +121,8 @@ def test_real_ratio_1_fits_no_model_and_leaves_eta_out(horizon):
     eta_rows, eta_columns = (model.critic.weights[0][:, -3:], model.actor.weights[-2][:, [1, 2, 3, 5, 6, 7]].clone())
     eta_rows_before = eta_rows.clone()
     model.learn(50)
-    assert isinstance(model, HMBSAC) and model._n_updates > 0 and model._imagined is None
-    assert not [name for name in differences(before, model) if "world_model" in name]
+    assert isinstance(model, HMBSAC) and model._n_updates > 0 and model._starts is None
+    assert not [name for name in differences(before, model) if "dynamics" in name or "n_fits" in name]
     assert_close(eta_rows, eta_rows_before)
     assert_close(model.actor.weights[-2][:, [1, 2, 3, 5, 6, 7]], eta_columns)
 
@@ -157,3 +158,31 @@ def test_auto_does_not_compile_in_the_threads_of_a_search():
     assert not model._runner.compiled
     model._choose_runner(1e9)
     assert model._runner.compiled
+
+
+@pytest.mark.parametrize(("is_fast", "compiled", "expected"), [(True, True, True), (True, False, False), (False, True, False)])
+def test_bfloat16_is_for_compiled_code_on_a_cpu_that_has_it_and_a_resume_keeps_the_choice(
+    is_fast, compiled, expected, monkeypatch
+):
+    monkeypatch.setattr(th.cpu, "get_capabilities", lambda: {"avx512_bf16": is_fast})
+    for name in ("hmbsac", "dac"):
+        model = tiny(name, torch_compile=compiled).learn(1)
+        assert model._structure().critic.bfloat16 == model.get_checkpoint_state()["bfloat16"] == expected
+        model.set_checkpoint_state(model.get_checkpoint_state() | {"bfloat16": False})
+        assert not model._structure().critic.bfloat16
+
+
+def test_the_first_termination_compiles_nothing_anew(monkeypatch):
+    graphs, functions = [], {}
+
+    def counted(function, on_cpu):
+        compiled = th.compile(function, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+        return functions.setdefault(function, compiled)
+
+    monkeypatch.setattr(compiler, "_compiled_update", counted)
+    model = tiny(
+        "mbsac", torch_compile=True, gradient_horizon=1, policy_kwargs=dict(net_arch=[]), model_kwargs=dict(net_arch=[])
+    ).learn(14)
+    n_graphs, model.replay_buffer.dones[5], model.replay_buffer.rewards[5] = len(graphs), 1, -1e4
+    model.learn(20, reset_num_timesteps=False)
+    assert model.world_model.endings.has_seen_any() and len(graphs) == n_graphs > 0

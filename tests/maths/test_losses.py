@@ -19,13 +19,6 @@ def test_soft_target_takes_the_lower_critic_and_stops_at_a_termination():
     assert_close(target, T([1 + 0.5 * 12, 2 + 0.9 * 19, 3]))
 
 
-def test_n_step_returns_stop_at_a_termination_and_at_the_end():
-    rewards, terminated = T([[1.0, 1], [2, 2], [4, 99], [8, 99]]), T([[0.0, 0], [0, 1], [0, 0], [0, 0]])
-    returns, carry = losses.n_step_returns(rewards, terminated, 0.5, 3)
-    assert (returns[:, 0].tolist(), carry[:, 0].tolist()) == ([3, 6, 8, 8], [0.25, 0.25, 0.5, 1])
-    assert (returns[:2, 1].tolist(), carry[:2, 1].tolist()) == ([2, 2], [0, 0])
-
-
 def test_sac_losses_on_worked_examples():
     q = T([[1.0, 5.0], [3.0, 2.0]])
     assert losses.critic_loss(q, T([1.0, 2.0])) == 0.5 * (9 / 2 + 4 / 2)
@@ -38,11 +31,6 @@ def test_squashed_gaussian_agrees_with_sb3():
     sample, log_prob = losses.squashed_gaussian(mean, log_std, noise)
     reference = SquashedDiagGaussianDistribution(4).proba_distribution(mean, log_std)
     assert_close(log_prob.sum(1), reference.log_prob(sample, mean + log_std.exp() * noise))
-
-
-def test_regression_loss():
-    assert model_losses.regression_loss(T([1.0, 4.0]), None, T([1.0, 2.0])) == 1
-    assert_close(model_losses.regression_loss(T([3.0]), T([math.log(4)]), T([1.0])), T(0.5 * (1 + math.log(4))))
 
 
 def test_log_variance_is_bounded_and_keeps_its_order():
@@ -82,44 +70,42 @@ def test_adam_step_is_pytorchs_adam():
     assert_close(holder.state_dict()["state"], reference.state_dict()["state"])
 
 
-@pytest.mark.parametrize("sizes", [(50,), (1, 1, 48), (20, 0, 30)])
-def test_scaler_equals_the_statistics_of_all_rows(sizes):
-    rows, scaler = th.randn(50, 3) * T([1, 100, 1e-3]) + T([5, -40, 0]), Scaler(3)
-    for part in rows.split(sizes):
-        scaler.update(part)
-    assert_close(scaler(rows), (rows - rows.mean(0)) / rows.std(0, correction=0), atol=1e-4, rtol=1e-4)
-
-
-def test_scaler_survives_a_constant_column_that_starts_to_vary():
-    scaler = Scaler(2)
-    scaler.update(T([[0.0, 1234.567]]).expand(100, 2))
-    assert_close(scaler(T([[1.0, 1235.567]])), T([[1.0, 1.0]]), atol=1e-3, rtol=0)
-    scaler.update(T([[1e-3, 1235.567]]))
-    assert_close(scaler(T([[1e-3, 1235.567]])), T([[10.0, 10.0]]), atol=0.1, rtol=0)
-
-
 def test_a_constant_column_never_seems_to_vary_whatever_the_number_of_rows():
     for n_rows in range(1, 300):
-        scaler = Scaler(3, unit_free=True)
-        scaler.update(T([[0.0, 1, 350]]).expand(n_rows, 3))
+        scaler = Scaler(3)
+        scaler.fit(T([[0.0, 1, 350]]).expand(n_rows, 3))
         assert scaler.std.tolist() == [1, 1, 350]
 
 
 def test_fixed_scales_ignore_the_data():
     scaler = Scaler(2, [1, 8])
-    scaler.update(th.randn(9, 2))
+    scaler.fit(th.randn(9, 2))
     assert scaler(T([[3.0, 4.0]])).tolist() == [[3, 0.5]]
 
 
-@pytest.mark.parametrize(
-    ("rewards", "terminated", "bonus"),
-    [
-        ([-1, -3, 98, 102], [0, 0, 1, 1], 102),
-        ([1, 1, -100], [0, 0, 1], 0),
-        ([0, 4, 5], [0, 0, 1], 0),
-        ([5, 7], [0, 0], 0),
-        ([5, 7], [1, 1], 0),
-    ],
-)
-def test_terminal_bonus(rewards, terminated, bonus):
-    assert model_losses.terminal_bonus(th.tensor(rewards).float(), th.tensor(terminated).float()) == bonus
+def test_a_scaler_takes_the_statistics_of_its_last_fit():
+    rows, scaler = th.randn(50, 3) * T([1, 100, 1e-3]) + T([5, -40, 0]), Scaler(3)
+    scaler.fit(1e6 * rows)
+    scaler.fit(rows)
+    assert_close(scaler(rows), (rows - rows.mean(0)) / rows.std(0, correction=0), atol=1e-4, rtol=1e-4)
+
+
+def test_the_regression_loss_is_gaussian_and_passes_over_unknown_targets():
+    assert model_losses.regression_loss(T([[0.0], [2.0]]), None, T([False])) == 1
+    assert_close(model_losses.regression_loss(T([[2.0]]), T([[math.log(4)]]), T([False])), T(0.5 * (1 + math.log(4))))
+    errors = T([[2.0, math.nan]], requires_grad=True)
+    model_losses.regression_loss(errors, None, T([False, False])).backward()
+    assert errors.grad.tolist() == [[1, 0]]
+
+
+def test_the_robust_loss_is_gaussian_near_the_mean_and_linear_far_from_it():
+    near, far, farther = (model_losses.regression_loss(T([[error]]), None, T([True])).item() for error in (0.1, 1e3, 1001.0))
+    assert near == pytest.approx(0.5 * 0.1**2, rel=1e-3)
+    assert farther - far == pytest.approx(model_losses.OUTLIER, rel=1e-3)
+
+
+def test_the_loss_pulls_equally_on_outputs_of_any_precision():
+    std = T([[1e-3, 1.0]])
+    errors = (1.5 * std).requires_grad_()
+    model_losses.regression_loss(errors, 2 * std.log(), T([True, True])).backward()
+    assert errors.grad[0, 0].item() == pytest.approx(errors.grad[0, 1].item(), rel=1e-4) != 0

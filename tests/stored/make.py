@@ -25,6 +25,7 @@ from tests.support import sb3_ext
 
 FOLDER = Path(__file__).parent.absolute() / "v1"
 FOLDER_2 = FOLDER.with_name("v2")
+FOLDER_3 = FOLDER.with_name("v3")
 
 
 def observations(model):
@@ -92,15 +93,18 @@ def save_sweep():
 
 
 if __name__ == "__main__":
-    for folder in (FOLDER, FOLDER_2):
+    for folder in (FOLDER, FOLDER_2, FOLDER_3):
         folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for name in ALGORITHMS:
-            if not (FOLDER_2 / f"{name}.zip").exists():
-                save_model(name, FOLDER_2)
+            if not any((folder / f"{name}.zip").exists() for folder in (FOLDER_2, FOLDER_3)):
+                save_model(name, FOLDER_3)
+        for name in ("hmbsac", "mbsac"):
+            if not (FOLDER_3 / f"{name}.zip").exists():
+                save_model(name, FOLDER_3)
         save_named_classes()
-        for folder in (FOLDER, FOLDER_2):
+        for folder in (FOLDER, FOLDER_2, FOLDER_3):
             if not list(folder.glob("*.ckpt")):
                 save_run(folder)
         if not (FOLDER / "swept").exists():

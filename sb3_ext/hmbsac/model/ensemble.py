@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from sb3_ext.common.arguments import require_between, require_booleans, require_integers
 from sb3_ext.hmbsac.model import losses
 from sb3_ext.hmbsac.model.dynamics import Dataset, Dynamics, Predictor
-from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP, make_activation
 
 PRIOR_ARCH = (64, 64)
@@ -50,11 +49,39 @@ class Members(NamedTuple):
         means, log_variances = self.outputs(inputs)
         return losses.ensemble_moments(means, th.zeros_like(means) if log_variances is None else log_variances.exp())
 
+    def means(self, inputs: Tensor) -> Tensor:
+        means = self.function(self.weights, inputs)
+        means = means.chunk(2, dim=-1)[0] if self.kind == "heteroscedastic" else means
+        return means + self.prior_scale * PRIOR_FUNCTION(self.priors, inputs) if self.prior_scale > 0 else means
 
-def _loss(members: Members, inputs: Tensor, targets: Tensor, robust: bool) -> Tensor:
-    mean, log_variance = members.outputs(inputs)
-    learned, loss = (..., slice(targets.shape[-1])), losses.robust_loss if robust else losses.regression_loss
-    return loss(mean[learned], None if log_variance is None else log_variance[learned], targets)
+    def mean(self, inputs: Tensor) -> Tensor:
+        means = self.means(inputs)
+        return means[0] if len(means) == 1 else means.mean(0)
+
+    def epistemic_std(self, inputs: Tensor) -> Tensor:
+        return losses.spread(self.means(inputs))
+
+
+class Assigned(NamedTuple):
+    """Predicts each row of a batch, or of several batches laid end to end, by a member of its own."""
+
+    members: Members
+    choice: Tensor
+
+    def mean(self, inputs: Tensor) -> Tensor:
+        rows = th.arange(len(inputs), device=inputs.device)
+        return self.members.means(inputs)[self.choice[rows % len(self.choice)], rows]
+
+    def epistemic_std(self, inputs: Tensor) -> Tensor:
+        return self.members.epistemic_std(inputs)
+
+    def __call__(self, inputs: Tensor) -> losses.Moments:
+        return self.members(inputs)._replace(mean=self.mean(inputs))
+
+
+def _loss(members: Members, batch: Dataset, robust: Tensor) -> Tensor:
+    mean, log_variance = members.outputs(batch.inputs)
+    return losses.regression_loss(batch.errors(mean), log_variance, robust)
 
 
 class Ensemble(Dynamics):
@@ -68,10 +95,10 @@ class Ensemble(Dynamics):
         Training cancels it only near the data, so the members disagree everywhere else. 0 leaves it out.
     :param weight_decay: Weight of a Gaussian prior on the members' weights.
     :param layer_norm: Normalise the hidden layers, which smooths the gradients that pass through the model.
-    :param robust: Fit by a loss that a rare jump, such as that of a setpoint, cannot pull far.
+    :param robust: Fit the state by a loss that a rare large error, such as that of an impact, cannot pull far.
     """
 
-    default_learning_rate = 1e-3
+    default_learning_rate = 2e-3
     n_elites: int
     elites: Tensor
 
@@ -80,14 +107,14 @@ class Ensemble(Dynamics):
         n_inputs: int,
         n_outputs: int,
         kind: Literal["heteroscedastic", "homoscedastic", "deterministic"],
-        n_members: int = 7,
-        n_elites: int = 5,
-        net_arch: Sequence[int] = (128, 128),
+        n_members: int,
+        n_elites: int,
+        net_arch: Sequence[int],
         activation_fn: type[nn.Module] | str = nn.SiLU,
-        prior_scale: float = 0.1,
+        prior_scale: float = 0.0,
         weight_decay: float = 0.0,
-        layer_norm: bool = False,
-        robust: bool = False,
+        layer_norm: bool = True,
+        robust: bool = True,
     ) -> None:
         super().__init__()
         self.kind = kind
@@ -114,43 +141,32 @@ class Ensemble(Dynamics):
             self.priors.requires_grad_(False)
         self.register_buffer("elites", th.arange(n_elites))
 
-    def _all_members(self) -> Members:
+    def _all_members(self, bfloat16: bool = False) -> Members:
         log_variance: list[Tensor] = (
             [self.log_variance * (NOISE_SPEEDUP if self.robust else 1)] if self.kind == "homoscedastic" else []
         )
         priors: list[Tensor] = list(self.priors.parameters()) if self.prior_scale > 0 else []
-        return Members(
-            self.members.function, self.kind, self.prior_scale, list(self.members.parameters()), log_variance, priors
-        )
+        function = self.members.function._replace(bfloat16=bfloat16)
+        return Members(function, self.kind, self.prior_scale, list(self.members.parameters()), log_variance, priors)
 
-    def forward(self, inputs: Tensor, members: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """``Members.outputs`` of every member, or only of those whose indices are in ``members``."""
-        everyone = self._all_members()
-        return (everyone if members is None else everyone.take(members)).outputs(inputs)
+    def _elites(self, bfloat16: bool = False) -> Members:
+        everyone = self._all_members(bfloat16).map(Tensor.detach)
+        return everyone.take(self.elites) if self.n_elites < self.n_members else everyone
 
-    def predictors(self) -> tuple[Predictor, list[Predictor]]:
-        elites = self._all_members().map(Tensor.detach)
-        if self.n_elites < self.n_members:
-            elites = elites.take(self.elites)
-        # mypy does not see that a tuple can be called.
-        return elites, [elites.take(slice(i, i + 1)) for i in range(self.n_elites)]  # type: ignore[return-value,misc]
+    def whole(self, bfloat16: bool = False) -> Predictor:
+        return self._elites(bfloat16)
 
-    def minibatch_loss(self, data: Dataset, batch_size: int, run: Callable[..., Any] = eagerly) -> Tensor:
+    def alternatives(self, bfloat16: bool = False) -> list[Predictor]:
+        elites = self._elites(bfloat16)
+        return [elites.take(slice(i, i + 1)) for i in range(self.n_elites)]
+
+    def particles(self, n: int, generator: th.Generator) -> Predictor:
+        return Assigned(self._elites(), th.arange(n, device=self.elites.device) % self.n_elites)
+
+    def minibatch_loss(self, data: Dataset, batch_size: int, run: Callable[..., Any], bfloat16: bool) -> Tensor:
         rows = th.randint(len(data.inputs), (self.n_members, batch_size), device=data.inputs.device)
-        return run(_loss, self._all_members(), data.inputs[rows], data.targets[rows], self.robust)
+        return run(_loss, self._all_members(bfloat16), data.take(rows), data.is_smooth & self.robust)
 
-    def unit_errors(self, data: Dataset) -> Tensor:
-        mean, _ = self(data.inputs)
-        return (mean[..., : data.targets.shape[1]] - data.targets).square().mean((1, 2))
-
-    def after_fit(self, errors: Tensor) -> None:
+    def after_fit(self, holdout: Dataset) -> None:
+        errors = holdout.errors(self._all_members().means(holdout.inputs)).square().nanmean((1, 2))
         self.elites.copy_(errors.argsort()[: self.n_elites])
-
-    def predict(self, inputs: Tensor, random_member: bool = False) -> losses.Moments:
-        means, log_variances = self(inputs, self.elites)
-        variances = th.zeros_like(means) if log_variances is None else log_variances.exp()
-        moments = losses.ensemble_moments(means, variances)
-        if not random_member:
-            return moments
-        chosen = th.randint(self.n_elites, (len(inputs),), device=inputs.device), th.arange(len(inputs), device=inputs.device)
-        return losses.Moments(means[chosen], moments.epistemic_std, variances[chosen].sqrt())

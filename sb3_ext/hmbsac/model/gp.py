@@ -1,15 +1,14 @@
 """A sparse Gaussian process as the dynamics model. It needs the ``gp`` extra."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch as th
 from torch import Tensor
 
 from sb3_ext.common.arguments import require_integers
-from sb3_ext.hmbsac.model.dynamics import Dataset, Dynamics
+from sb3_ext.hmbsac.model.dynamics import Dataset, Dynamics, Predictor
 from sb3_ext.hmbsac.model.losses import Moments
-from sb3_ext.offpolicy.compiler import eagerly
 
 try:
     import gpytorch
@@ -34,44 +33,64 @@ class _IndependentGPs(gpytorch.models.ApproximateGP):
         return gpytorch.distributions.MultivariateNormal(self.mean(inputs), self.kernel(inputs))
 
 
+class _Posterior(NamedTuple):
+    """:param draw: (batch, outputs) epistemic deviations by which each row's mean is moved."""
+
+    model: "SparseGP"
+    draw: Tensor | None = None
+
+    def __call__(self, inputs: Tensor) -> Moments:
+        posterior = self.model.gp(inputs)
+        mean, std, noise = posterior.mean.T, posterior.stddev.T, self.model.likelihood.noise.detach().sqrt().T
+        draw = 0.0 if self.draw is None else self.draw.repeat(len(inputs) // len(self.draw), 1)
+        return Moments(mean + draw * std, std, noise.expand(len(inputs), -1))
+
+    def mean(self, inputs: Tensor) -> Tensor:
+        return self(inputs).mean
+
+    def epistemic_std(self, inputs: Tensor) -> Tensor:
+        return self(inputs).epistemic_std
+
+
 class SparseGP(Dynamics):
     """One variational GP per output (Hensman et al. 2013), with an RBF kernel on a linear mean.
 
     :param n_inducing: Inducing points per output. They set the cost, which does not grow with the data.
     """
 
-    default_learning_rate = 2e-2
+    default_learning_rate = 4e-2
 
     def __init__(self, n_inputs: int, n_outputs: int, n_inducing: int = 64) -> None:
         super().__init__()
         self.n_inducing = n_inducing
         self.n_outputs = n_outputs
-        self.n_seen = 1
         require_integers(self, 1, "n_inducing")
         self.gp = _IndependentGPs(n_inputs, n_outputs, n_inducing)
         self.likelihood = gpytorch.likelihoods.GaussianLikelihood(batch_shape=th.Size([n_outputs]))
         self.likelihood.noise = 0.1
         self.eval()
 
-    def before_fit(self, data: Dataset, n_seen: int) -> None:
-        self.n_seen = n_seen
+    def before_fit(self, data: Dataset) -> None:
         strategy = self.gp.variational_strategy
         if not strategy.variational_params_initialized:
             points = data.inputs[th.randint(len(data.inputs), (self.n_inducing,))]
             # The jitter separates rows that were drawn twice.
             strategy.inducing_points.data.copy_(points + 0.1 * th.randn_like(points))
 
-    def _pad(self, targets: Tensor) -> Tensor:
-        return th.nn.functional.pad(targets, (0, self.n_outputs - targets.shape[1])).T
+    def whole(self, bfloat16: bool = False) -> Predictor:
+        return _Posterior(self)
 
-    def minibatch_loss(self, data: Dataset, batch_size: int, run: Callable[..., Any] = eagerly) -> Tensor:
-        rows = th.randint(len(data.inputs), (batch_size,), device=data.inputs.device)
-        elbo = gpytorch.mlls.VariationalELBO(self.likelihood, self.gp, num_data=self.n_seen)
-        return -elbo(self.gp(data.inputs[rows]), self._pad(data.targets[rows]))[: data.targets.shape[1]].mean()
+    def alternatives(self, bfloat16: bool = False) -> list[Predictor]:
+        return [_Posterior(self)]
 
-    def unit_errors(self, data: Dataset) -> Tensor:
-        return (self.gp(data.inputs).mean - self._pad(data.targets)).square().mean(1)
+    def particles(self, n: int, generator: th.Generator) -> Predictor:
+        return _Posterior(self, th.randn(n, self.n_outputs, generator=generator).to(self.likelihood.noise.device))
 
-    def predict(self, inputs: Tensor, random_member: bool = False) -> Moments:
-        posterior = self.gp(inputs)
-        return Moments(posterior.mean.T, posterior.stddev.T, self.likelihood.noise.sqrt().T.expand(len(inputs), -1))
+    def minibatch_loss(self, data: Dataset, batch_size: int, run: Callable[..., Any], bfloat16: bool) -> Tensor:
+        """Minus the evidence lower bound, over the targets that are known."""
+        batch = data.take(th.randint(len(data.inputs), (batch_size,), device=data.inputs.device))
+        posterior = self.gp(batch.inputs)
+        mean = posterior.mean.T.detach()
+        errors = batch.errors(mean).T
+        fit = self.likelihood.expected_log_prob(mean.T + errors.nan_to_num(0.0), posterior) * errors.isfinite()
+        return (self.gp.variational_strategy.kl_divergence() / len(data.inputs) - fit.mean(1)).mean()

@@ -1,236 +1,202 @@
-"""The learned environment: a dynamics model with its scalers, calibration and termination classifier."""
+"""The learned environment: a dynamics model, its scales, its endings, and what it knows of its own errors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch as th
 from torch import Tensor, nn
 
 from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
-from sb3_ext.hmbsac.model import dynamics, losses
+from sb3_ext.hmbsac.history import Window
+from sb3_ext.hmbsac.model.dynamics import Dataset, Dynamics
+from sb3_ext.hmbsac.model.endings import Endings
 from sb3_ext.hmbsac.model.ensemble import Ensemble
-from sb3_ext.hmbsac.model.reward_code import RewardCode, SavedRewardCode
-from sb3_ext.hmbsac.model.termination_model import TerminationModel
-from sb3_ext.offpolicy.compiler import eagerly
+from sb3_ext.hmbsac.model.losses import Moments
+from sb3_ext.hmbsac.model.residuals import Residuals
+from sb3_ext.hmbsac.model.reward_code import RewardCode
 from sb3_ext.offpolicy.scaler import Scaler, Standardization
 from sb3_ext.offpolicy.transitions import Transitions
 
 MODEL_TYPES = ("heteroscedastic", "homoscedastic", "deterministic", "gp")
-MAX_HOLDOUT = 2048
-N_REMEMBERED = 1024
 # Scaled inputs are clipped to this, which bounds the prediction and so keeps a rollout that has strayed finite.
 INPUT_LIMIT = 50.0
-# The newest transitions' share of what a fit without early stopping trains on.
-RECENT_SHARE = 1 / 8
 
 
 class Units(NamedTuple):
-    """The way from the environment's units to those of the dynamics model and back, as pure functions."""
+    """The way from the environment's units to those of the dynamics model and back, as pure functions.
+
+    :param causes: (inputs,) 1 for those that act on the plant. The others only reach the reward.
+    :param target_std: It is 0, as ``target_mean`` is, for the columns that the model leaves as they are.
+    """
 
     inputs: Standardization
+    causes: Tensor
     target_mean: Tensor
     target_std: Tensor
-    temperature: Tensor
-    terminal_bonus: Tensor
-    reward_code: RewardCode | None
+    code: RewardCode
 
-    def scale(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.inputs(th.cat([obs, action], dim=1))
+    def scale(self, state: Tensor, action: Tensor) -> Tensor:
+        return self.inputs(th.cat([state, action], dim=1))
 
-    def reward(self, learned: Tensor) -> Tensor:
-        """The reward of a step that does not terminate, from the last column of an unscaled prediction."""
-        return learned if self.reward_code is None else self.reward_code.decode(learned)
-
-    def has_cliff(self) -> bool:
-        return self.reward_code is not None and self.reward_code.has_cliff()
-
-    def ending_reward(self, next_obs: Tensor) -> Tensor:
-        """(batch,) what is paid on top of that if the step terminates."""
-        if self.reward_code is None:
-            return self.terminal_bonus.expand(len(next_obs))
-        return self.reward_code.ending_reward(next_obs, self.inputs.std[: next_obs.shape[1]])
+    def reward(self, outputs: Tensor) -> Tensor:
+        """The (batch,) rewards of steps that do not terminate, from the model's scaled outputs."""
+        return self.code.decode(self.target_mean[-1] + self.target_std[-1] * outputs[:, -1])
 
 
 class WorldModel(nn.Module):
-    """Maps (s, a) to (s' - s, r), with s in the environment's units and a in [-1, 1].
-
-    r leaves out what a termination pays. A network would smear such a jump over the states before the end, and the agent
-    would linger there to be paid again and again. ``units`` turns r into a reward.
+    """Maps a state and an action to the change of the observation and to the reward.
 
     :param normalize_inputs: Standardise each input by the data, or not, or divide it by the fixed scale in this list.
-    :param normalize_targets: The same for each target, the reward included.
-    :param auto_scale: Learn r in the form of a ``RewardCode``, and treat columns of any size alike.
+    :param normalize_targets: The same for each target, the reward's code included.
     :param kwargs: Arguments of ``Ensemble`` or ``SparseGP``.
     """
 
     temperature: Tensor
-    terminal_bonus: Tensor
     n_fits: Tensor
+    # The steps of the last fit that had all its data, and a sample of their states, where rollouts start.
     n_fitted_on: Tensor
     visited: Tensor
+    # A ``RewardCode``, and the reward that the best hundredth of the steps earn.
+    reward_code: Tensor
+    good_reward: Tensor
+    # For each observation: whether it is set from outside, whether it acts on the others, and whether it seldom changes.
+    is_exogenous: Tensor
+    is_cause: Tensor
+    is_held: Tensor
+    # For each output, in scaled units: the predicted noise, the held-out error that a tenth exceed, and the epistemic
+    # deviations that a tenth and a hundredth of the data exceed.
+    usual_noise: Tensor
+    usual_error: Tensor
+    familiar: Tensor
+    trusted: Tensor
+    # ``Residuals``
+    errors: Tensor
+    jumps: Tensor
+    # Held-out stretches: (n, size) first states, and (steps, n, ...) actions and observations, infinite past a break.
+    held_out_starts: Tensor
+    held_out_actions: Tensor
+    held_out_obs: Tensor
+    # The least share of an action's variance in the data that the state does not explain.
+    action_freedom: Tensor
 
     def __init__(
         self,
-        obs_dim: int,
-        action_dim: int,
+        window: Window,
         model_type: str,
         normalize_inputs: bool | Sequence[float] = True,
         normalize_targets: bool | Sequence[float] = True,
-        auto_scale: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__()
-        self.reward_code = SavedRewardCode(obs_dim) if auto_scale else None
-        self.dynamics = _make_dynamics(model_type, obs_dim + action_dim, obs_dim + 1, kwargs)
-        self.input_scaler = Scaler(obs_dim + action_dim, normalize_inputs, "normalize_inputs", auto_scale)
-        self.target_scaler = Scaler(obs_dim + 1, normalize_targets, "normalize_targets", auto_scale)
-        self.termination = TerminationModel(obs_dim + action_dim)
-        self.register_buffer("temperature", th.ones(()))
-        self.register_buffer("terminal_bonus", th.zeros(()))
-        self.register_buffer("n_fits", th.zeros((), dtype=th.int64))
-        # The size of the last fit's data and a sample of its states, for a warm start without the replay buffer.
-        self.register_buffer("n_fitted_on", th.zeros((), dtype=th.int64))
-        self.register_buffer("visited", th.zeros(N_REMEMBERED, obs_dim))
+        self.window, self.noise_varies = window, model_type == "heteroscedastic"
+        n, n_inputs = window.obs_size, window.size + window.action_size
+        _check_scales("normalize_inputs", normalize_inputs, n + window.action_size)
+        _check_scales("normalize_targets", normalize_targets, n + 1)
+        if not isinstance(normalize_inputs, bool):
+            of_obs, of_actions = th.tensor(normalize_inputs, dtype=th.float32).split([n, window.action_size])
+            normalize_inputs = th.cat([window.spread(of_obs, of_obs, of_actions, 1.0), of_actions]).tolist()
+        self.dynamics = _make_dynamics(model_type, n_inputs, n + 1, kwargs)
+        self.input_scaler, self.target_scaler = Scaler(n_inputs, normalize_inputs), Scaler(n + 1, normalize_targets)
+        self.endings = Endings(n_inputs, window.size)
+        buffers = {
+            **dict.fromkeys(("temperature", "action_freedom"), th.ones(())),
+            **dict.fromkeys(("n_fits", "n_fitted_on"), th.zeros((), dtype=th.int64)),
+            **dict.fromkeys(("visited", "held_out_starts"), th.zeros(0, window.size)),
+            **dict.fromkeys(("is_exogenous", "is_held"), th.zeros(n, dtype=th.bool)),
+            **dict.fromkeys(("usual_noise", "familiar", "trusted"), th.ones(n + 1)),
+            "usual_error": th.full((n + 1,), th.inf),
+            "is_cause": th.ones(n, dtype=th.bool),
+            "reward_code": th.tensor([0.0, 1.0, 0.0, 0.0]),
+            "good_reward": th.zeros(()),
+            "errors": th.zeros(1, n + 1),
+            "jumps": th.full((1, n), th.inf),
+            "held_out_actions": th.zeros(0, 0, window.action_size),
+            "held_out_obs": th.zeros(0, 0, n),
+        }
+        for name, value in buffers.items():
+            self.register_buffer(name, value.clone())
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """The samples of data take the length that they were saved with."""
+        for name in ("visited", "errors", "jumps", "held_out_starts", "held_out_actions", "held_out_obs"):
+            _fit_length(self, name, state_dict.get(name))
+        for name in ("states", "pays"):
+            _fit_length(self.endings, name, state_dict.get(f"endings.{name}"))
+        return super().load_state_dict(state_dict, strict, assign)
+
+    @property
+    def code(self) -> RewardCode:
+        return RewardCode(*self.reward_code.unbind())
+
+    @property
+    def residuals(self) -> Residuals:
+        return Residuals(self.errors, self.jumps)
+
+    def held_out_steps(self) -> Transitions:
+        """The first of each held-out stretch, without rewards."""
+        state, action, zeros = self.held_out_starts, self.held_out_actions[0], th.zeros_like(self.held_out_starts[:, 0])
+        return Transitions(state, action, zeros, self.window.shift(state, action, self.held_out_obs[0]), zeros)
+
+    def hides_inputs(self) -> bool:
+        """Whether the reward depends on inputs that the dynamics do not get, and so takes a pass of its own."""
+        return not self.is_cause.all()
 
     def units(self) -> Units:
-        inputs = self.input_scaler.frozen(INPUT_LIMIT if self.input_scaler.running else th.inf)
-        targets, code = self.target_scaler, None if self.reward_code is None else self.reward_code.frozen()
+        targets, is_cause = self.target_scaler, self.is_cause.float()
+        causes = nn.functional.pad(self.window.spread(is_cause, is_cause, 1.0, 1.0), (0, self.window.action_size), value=1.0)
+        moved = nn.functional.pad(~self.is_exogenous, (0, 1), value=True)
         # What has never varied is predicted exactly, since an error in it would have no scale to be small against.
-        std = targets.std if code is None else targets.std * targets.varies
-        return Units(inputs, targets.mean, std, self.temperature, self.terminal_bonus, code)
+        inputs = self.input_scaler.frozen(INPUT_LIMIT if self.input_scaler.follows_data else th.inf)
+        return Units(inputs, causes, targets.mean * moved, targets.std * targets.varies * moved, self.code)
 
-    def _inputs(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.units().scale(obs, action)
+    def targets(self, data: Transitions) -> Tensor:
+        """(n, outputs), before they are scaled."""
+        change = (data.next_obs - data.obs)[:, : self.window.obs_size]
+        return th.cat([change, self.code.encode(data.reward)[:, None]], dim=1)
 
-    def _targets(self, data: Transitions) -> Tensor:
-        if self.reward_code is None:
-            reward = data.reward - self.terminal_bonus * data.terminated
-        else:
-            reward = self.reward_code.frozen().encode(data.reward)
-        return th.cat([data.next_obs - data.obs, reward[:, None]], dim=1)
-
-    def _dataset(self, data: Transitions, learn_reward: bool) -> dynamics.Dataset:
-        targets = self.target_scaler(self._targets(data))
-        return dynamics.Dataset(self._inputs(data.obs, data.action), targets if learn_reward else targets[:, :-1])
-
-    def observe(self, data: Transitions) -> None:
-        """Add new transitions to the scalers."""
-        self.input_scaler.update(th.cat([data.obs, data.action], dim=1))
-        self.target_scaler.update(self._targets(data))
-
-    def fit(
-        self,
-        optimizer: th.optim.Optimizer,
-        train: Transitions,
-        holdout: Transitions,
-        *,
-        max_steps: int,
-        batch_size: int,
-        patience: int | None,
-        learn_reward: bool,
-        calibrate: bool,
-        recent: Transitions | None = None,
-        run: Callable[..., Any] = eagerly,
-        remember: bool = True,
-    ) -> dict[str, float]:
-        """Fit the dynamics and the temperature, and return the figures to log. Errors are in scaled units.
-
-        :param patience: With None, the fit takes all its steps, and draws more often on ``recent`` and on rare large rewards.
-        :param remember: Replace the remembered states with some of these.
-        """
-        train_set = self._dataset(train, learn_reward)
-        holdout_set = dynamics.Dataset(*(part[:MAX_HOLDOUT] for part in self._dataset(holdout, learn_reward)))
-        self.dynamics.before_fit(train_set, int(self.input_scaler.count))
-        if patience is None:
-            repeated = [train, train.take(losses.prize_rows(train.reward))]
-            if recent is not None and len(recent.obs) > 0:
-                rows = th.arange(round(RECENT_SHARE * len(train.obs)), device=recent.obs.device) % len(recent.obs)
-                repeated.append(recent.take(rows))
-            train_set = self._dataset(Transitions.join(*repeated), learn_reward)
-            loss, n_steps = (
-                dynamics.anneal(self.dynamics, optimizer, train_set, holdout_set, max_steps, batch_size, run),
-                max_steps,
-            )
-        else:
-            loss, n_steps = dynamics.fit(self.dynamics, optimizer, train_set, holdout_set, max_steps, batch_size, patience)
-        self.n_fits += 1
-        if remember:
-            self.n_fitted_on.fill_(len(train.obs) + len(holdout.obs))
-            self.visited.copy_(train.obs[th.linspace(0, len(train.obs) - 1, N_REMEMBERED).long()])
-
-        with th.no_grad():
-            prediction = self.dynamics.predict(holdout_set.inputs)
-        learned = ..., slice(holdout_set.targets.shape[1])
-        errors = holdout_set.targets - prediction.mean[learned]
-        z_scores = (errors / prediction.total_std[learned].clamp(min=1e-12)).flatten()
-        self.temperature.fill_(losses.fit_temperature(z_scores) if calibrate else 1.0)
-        units = self.units()
-        change = (prediction.mean * units.target_std + units.target_mean)[:, :-1]
-        actual = (holdout.next_obs - holdout.obs)[:MAX_HOLDOUT]
-        return {
-            "loss": float(loss),
-            "gradient_steps": n_steps,
-            "holdout_error": float(errors.square().mean()),
-            "error_vs_no_change": float(
-                losses.error_against_no_change(change / self.target_scaler.std[:-1], actual / self.target_scaler.std[:-1])
-            ),
-            "disagreement": float(losses.disagreement(prediction.epistemic_std).mean()),
-            "calibration": float(losses.calibration_score(z_scores / self.temperature)),
-            "temperature": float(self.temperature),
-        }
-
-    def fit_terminal_bonus(self, data: Transitions) -> None:
-        """Learn what a termination pays and, with ``auto_scale``, the range of the other rewards."""
-        if self.reward_code is None:
-            self.terminal_bonus.copy_(losses.terminal_bonus(data.reward, data.terminated))
-        else:
-            self.reward_code.fit(data)
-            if self.target_scaler.running:
-                # The code has changed, so the statistics of the earlier ones no longer apply.
-                codes = self._targets(data)[:, -1]
-                self.target_scaler.mean[-1], self.target_scaler.variance[-1] = codes.mean(), codes.var(correction=0)
+    def dataset(self, data: Transitions) -> Dataset:
+        """With all inputs. What is set from outside has no change to learn."""
+        targets = self.target_scaler(self.targets(data))
+        targets[:, :-1] *= ~self.is_exogenous
+        # Under a robust loss, a column that seldom changes would be learned as one that never does.
+        is_smooth = nn.functional.pad(~self.is_held, (0, 1), value=False)
+        inputs = self.units().scale(data.obs, data.action)
+        return Dataset(inputs, targets, is_smooth, self.target_scaler.mean[-1], self.target_scaler.std[-1])
 
     @th.no_grad()
-    def epistemic_deviations(self, data: Transitions) -> Tensor:
-        """(n, outputs), in scaled units."""
-        return self.dynamics.predict(self._inputs(data.obs, data.action)).epistemic_std
+    def predict(self, state: Tensor, action: Tensor) -> Moments:
+        """One step of the whole model, in scaled units."""
+        whole, units = self.dynamics.whole(), self.units()
+        inputs = units.scale(state, action)
+        predicted = whole(inputs * units.causes)
+        if self.hides_inputs():
+            predicted.mean[:, -1] = whole.mean(inputs)[:, -1]
+        return predicted
 
-    @th.no_grad()
-    def errors(self, data: Transitions) -> Tensor:
-        """(n, outputs) real minus predicted values, in the units of ``predict``."""
-        return self._targets(data) - self.predict(data.obs, data.action).mean
-
-    @th.no_grad()
-    def z_scores(self, data: Transitions) -> Tensor:
-        """(n, size) errors of the next state, in deviations of the predicted noise, for rollouts to draw their noise from."""
-        prediction = self.predict(data.obs, data.action)
-        parts = self._targets(data) - prediction.mean, prediction.aleatoric_std
-        return losses.widened_z_scores(*((part / self.target_scaler.std)[:, :-1] for part in parts))
-
-    def fit_termination(self, optimizer: th.optim.Optimizer, data: Transitions, n_steps: int, batch_size: int) -> None:
-        self.termination.fit(optimizer, self._inputs(data.next_obs, data.action), data.terminated, n_steps, batch_size)
-
-    def predict(self, obs: Tensor, action: Tensor, random_member: bool = False) -> losses.Moments:
-        """The change of state, in the environment's units, then r. The temperature scales both deviations."""
-        units = self.units()
-        scaled = self.dynamics.predict(units.scale(obs, action), random_member)
-        std = units.target_std
-        spread = self.temperature * std
-        return losses.Moments(
-            scaled.mean * std + self.target_scaler.mean, scaled.epistemic_std * spread, scaled.aleatoric_std * spread
-        )
-
-    def terminates(self, action: Tensor, next_obs: Tensor) -> Tensor:
-        return self.termination(self._inputs(next_obs, action))
+    def assess(self, data: Transitions) -> tuple[Moments, Tensor]:
+        """The predictions for real steps, and their (n, outputs) scaled errors."""
+        predicted = self.predict(data.obs, data.action)
+        return predicted, self.dataset(data).errors(predicted.mean)
 
 
-def _make_dynamics(model_type: str, n_inputs: int, n_outputs: int, kwargs: dict[str, Any]) -> dynamics.Dynamics:
+def _fit_length(module: nn.Module, name: str, saved: Tensor | None) -> None:
+    own = getattr(module, name)
+    if saved is not None and (own.ndim == 1 or saved.shape[-1] == own.shape[-1]):
+        setattr(module, name, own.new_zeros(saved.shape))
+
+
+def _check_scales(name: str, setting: Any, size: int) -> None:
+    if not isinstance(setting, bool) and (not isinstance(setting, list | tuple) or len(setting) != size or min(setting) <= 0):
+        raise ValueError(f"{name} must be True, False or a list of {size} positive scales, got {setting!r}")
+
+
+def _make_dynamics(model_type: str, n_inputs: int, n_outputs: int, kwargs: dict[str, Any]) -> Dynamics:
     refuse_unknown([model_type], MODEL_TYPES, "model_type")
     given: dict[str, Any] = {"n_inputs": n_inputs, "n_outputs": n_outputs}
     if model_type == "gp":
         from sb3_ext.hmbsac.model.gp import SparseGP
 
-        cls: type[dynamics.Dynamics] = SparseGP
+        cls: type[Dynamics] = SparseGP
     else:
         cls, given["kind"] = Ensemble, model_type
     known = constructor_parameters(cls).keys() - given.keys() | {"normalize_inputs", "normalize_targets"}

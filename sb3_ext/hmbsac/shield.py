@@ -1,0 +1,141 @@
+"""Looks ahead in the model before each real action, and overrules one that would break a limit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import Tensor
+
+from sb3_ext.common.controller_copies import copy_controller
+from sb3_ext.common.feedback import ControllerBank
+from sb3_ext.common.spaces import Batch, take
+from sb3_ext.hmbsac.actions import Actions
+from sb3_ext.hmbsac.forecast import Plan, follow
+from sb3_ext.hmbsac.imagine import Noise, Simulator, unroll
+from sb3_ext.hmbsac.limits import Penalty
+from sb3_ext.hmbsac.model.losses import novelty
+from sb3_ext.hmbsac.task import Task
+
+# It looks this many steps past the window of actions, and stays this many deviations of the model's error, and as many of
+# its members' disagreement, inside a limit.
+LOOK_AHEAD, BACK_OFF = 15, 3.0
+N_BLENDS = 8
+# Beyond this many deviations from those in the data, an action is held further from a limit.
+USUAL_ACTIONS = 2.0
+# A model without members is judged on this many draws.
+N_DRAWS = 4
+
+
+@th.no_grad()
+def excess(simulator: Simulator, penalty: Penalty, state: Tensor, first: Tensor, then: Callable[[Tensor], Plan]) -> Tensor:
+    """(n,) how far each of (n, dim(a)) first actions would lead past the back-off, summed over the steps.
+
+    :param then: Gives the plan for the later steps, from each row's first action.
+    """
+    world, n_members = simulator.world, simulator.world.dynamics.n_elites or N_DRAWS
+    rows, n_steps = first.repeat_interleave(n_members, 0), LOOK_AHEAD + world.window.n_actions
+    later, model = then(rows), world.dynamics.particles(len(rows), th.Generator().manual_seed(0))
+    still = state.new_zeros(n_steps, len(rows), world.window.obs_size)
+    actor = follow(lambda step, states: rows if step == 0 else later(step, states))
+    trajectory = unroll(simulator, actor, state.expand(len(rows), -1), Noise([model] * n_steps, still, still))
+    # The model errs more on a first step that is unlike the data, also where its members err alike.
+    disagreement = novelty(world.predict(trajectory.states[0], rows).epistemic_std, world.familiar).exp()
+    distance = simulator.plant.units.scale(trajectory.states[0], rows)[:, world.window.size :].abs().amax(1) / USUAL_ACTIONS
+    doubt = th.maximum(disagreement, distance).square().repeat(n_steps)
+    margins = (
+        penalty.limits.margins(*trajectory.steps(world.window.action_size)) / penalty.deviation + BACK_OFF * doubt[:, None]
+    )
+    spread, mean = th.std_mean(margins.view(n_steps, len(first), n_members, -1), 2, correction=0)
+    return (mean + BACK_OFF * spread).clamp(min=0).sum((0, 2))
+
+
+def alternatives(actions: Actions, wanted: Tensor, backup: Tensor | None) -> Tensor:
+    """(n, dim(a)) vectors, the nearest first: on the way to the backup's or, without one, to each end of each action."""
+    if backup is not None:
+        shares, ends = th.linspace(0, 1, N_BLENDS + 1)[1:-1], backup[None]
+    else:
+        axes = th.eye(len(wanted), dtype=th.bool, device=wanted.device)
+        # A little beyond 1, so that a choice is not tied with the one that was wanted.
+        shares, ends = th.linspace(0, 1, N_BLENDS // 2 + 1)[1:], th.cat([wanted.masked_fill(axes, end) for end in (-1, 1.001)])
+    blends = wanted.lerp(ends[None], shares.to(wanted)[:, None, None]).flatten(0, 1)
+    return actions.nearest(blends).clamp(-1, 1)
+
+
+def choose(judge: Callable[[Tensor], Tensor], wanted: Tensor, others: Tensor, backup: Tensor | None) -> Tensor:
+    """The wanted action if it is safe, or the nearest safe one of the others, or the backup's, or else the safest.
+
+    :param judge: Gives the ``excess`` of some actions.
+    """
+    if (own := judge(wanted[None])) == 0:
+        return wanted
+    candidates, found = th.cat([wanted[None], others]), th.cat([own, judge(others)])
+    if (found == 0).any():
+        return candidates[(candidates - wanted).square().sum(1).masked_fill(found > 0, th.inf).argmin()]
+    return candidates[found.argmin()] if backup is None else backup
+
+
+class Backup:
+    """Copies of the backup controller, one for each environment, that follow the plant while another acts on it.
+
+    One with a ``track(obs, action)`` is told each action that was applied. Any other keeps a step's change of its state only
+    if that brings its output no further from the applied action, so that an integrator does not wind up.
+    """
+
+    def __init__(self, controller: Any, n_envs: int, shape: tuple[int, ...]) -> None:
+        self.bank = ControllerBank(copy_controller(controller, "backup_policy"), n_envs, shape, "backup_policy")
+        # The observations of the step under way, and the controllers after they answered those.
+        self.asked: tuple[Batch, np.ndarray, ControllerBank] | None = None
+
+    def propose(self, obs: Batch) -> np.ndarray:
+        stepped = self.bank.copies(range(len(self.bank.controllers)))
+        self.asked = obs, stepped(obs), stepped
+        return self.asked[1]
+
+    def continuations(self, env: int, first: np.ndarray) -> ControllerBank:
+        """One copy for each of these actions, as it would be after that was applied."""
+        assert self.asked is not None
+        obs, _, stepped = self.asked
+        copies = stepped.copies([env] * len(first))
+        for controller, action in zip(copies.controllers, first, strict=True):
+            if hasattr(controller, "track"):
+                controller.track(take(obs, env), action)
+        return copies
+
+    def commit(self, applied: np.ndarray, is_in_control: np.ndarray, dones: np.ndarray) -> None:
+        if self.asked is not None:
+            obs, proposed, stepped = self.asked
+            for env, controller in enumerate(stepped.controllers):
+                if hasattr(controller, "track"):
+                    controller.track(take(obs, env), applied[env])
+                elif not is_in_control[env]:
+                    again = stepped.copies([env]).ask(0, take(obs, env))
+                    if np.linalg.norm(again - applied[env]) > np.linalg.norm(proposed[env] - applied[env]):
+                        continue
+                self.bank.controllers[env] = controller
+        self.asked = None
+        self.bank.reset(dones)
+
+
+def guard(
+    task: Task, penalty: Penalty, states: Tensor, wanted: Tensor, backup: Backup | None, backups: Tensor | None
+) -> Tensor:
+    """The (environments, dim(a)) vectors to apply. A candidate is followed by the backup's actions, or else by the policy's.
+
+    :param backups: What the backup would do now.
+    """
+    policy, simulator = task.policy, task.simulator()
+
+    def one(env: int) -> Tensor:
+        def then(first: Tensor) -> Plan:
+            if backup is None:
+                return lambda step, rows: policy.decide(policy.normalized(rows, task.normalize), policy.chosen)
+            bank = backup.continuations(env, policy.unscale_action(policy.to_stored(first)))
+            return lambda step, rows: policy.within_reach(policy.to_vectors(bank(task.raw(rows))), rows)
+
+        state, fallback = states[env, None], None if backups is None else backups[env]
+        others = alternatives(policy.actions, wanted[env], fallback)
+        others = policy.within_reach(others, state.expand(len(others), -1))
+        return choose(lambda first: excess(simulator, penalty, state, first, then), wanted[env], others, fallback)
+
+    return th.stack([one(env) for env in range(len(states))])

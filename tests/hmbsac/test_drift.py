@@ -1,0 +1,64 @@
+"""The test for a changed plant, and what stands in for missing data. ``test_logs`` has a trained model go through changes."""
+
+import numpy as np
+import pytest
+import torch as th
+
+from sb3_ext import HMBSAC
+from sb3_ext.hmbsac import defaults, drift
+from tests.algorithms import CONTRACTS
+from tests.plants import Heater, logs
+
+pytestmark = pytest.mark.filterwarnings("ignore:The data may not support")
+
+SPACES = Heater().observation_space, Heater().action_space
+TINY = CONTRACTS["hmbsac"].tiny | dict(seed=0)
+
+
+def test_an_error_surprises_less_where_the_model_knew_that_it_was_unsure():
+    errors, usual = th.tensor([-0.3, 0.25]).expand(40, 2), th.tensor([0.1, 0.5])
+    assert drift.surprise(errors, usual, th.zeros(40)).tolist() == pytest.approx([3, 0.5])
+    assert drift.surprise(errors, usual, th.full((40,), 5.0).log()).tolist() == pytest.approx([3 / 25, 0.5 / 25])
+
+
+@pytest.mark.parametrize(
+    ("size", "n_steps", "surprises", "first_alarm"),
+    [
+        (4, 10_000, [1, 1.5], 1),
+        (4, 300, [5, 5, 5], None),
+        (14, 10_000, [5, 0, 0, 0, 0, 5, 5], None),
+        (14, 10_000, [5, 5, 0.5, 6], 3),
+    ],
+)
+def test_a_larger_task_or_less_data_takes_a_greater_or_more_lasting_surprise(size, n_steps, surprises, first_alarm):
+    evidence, alarms = 0.0, []
+    for surprise in surprises:
+        evidence = drift.next_evidence(evidence, surprise, 25)
+        alarms.append(evidence > defaults.evidence_for_drift(size, n_steps))
+    assert alarms == [index == first_alarm for index in range(len(surprises))]
+
+
+def test_the_trend_of_errors_is_followed_where_the_steps_show_it_and_a_jump_is_not():
+    inputs = th.stack([th.randn(2000), th.ones(2000)], 1)
+    errors = th.stack([0.2 + 0.5 * inputs[:, 0], 100.0 * (th.arange(2000) % 50 == 0)], 1)
+    trend = drift.error_trend(inputs, errors, th.tensor([[0.0, 1], [1, 9]]))
+    th.testing.assert_close(trend, th.tensor([[0.2, 0], [0.7, 0]]), atol=0.1, rtol=0)
+
+
+class StartsCool(Heater):
+    def reset(self, **options):
+        super().reset(**options)
+        self.temperature = 307.0
+        return self._observe(), {}
+
+
+def test_a_loaded_model_does_not_forget_its_terminations_or_its_rewards():
+    data = logs(15)
+    data["terminations"] = data["next_observations"][:, 0] > 314
+    data["rewards"] = data["rewards"] - 1000 * data["terminations"]
+    HMBSAC.from_spaces(*SPACES, **TINY | dict(model_gradient_steps=150)).learn_offline(data, 0).save("model")
+    model = HMBSAC.load("model", StartsCool(), gradient_steps=1, train_freq=20)
+    n_fits = int(model.world_model.n_fits)
+    result = model.learn(60).simulate([319], [[320.0]] * 2)
+    assert model.world_model.n_fits > n_fits
+    assert result.alive[:, 0].mean() < 0.1 and np.median(result.rewards, axis=0).tolist() == pytest.approx([-1000, 0], abs=100)

@@ -1,0 +1,192 @@
+"""Plants with dead time, hidden state and inputs from outside."""
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import pytest
+import torch as th
+from gymnasium.spaces import Box
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext import HMBSAC, MBSAC
+from sb3_ext.checkpoint import ResumableCallback, resume
+from sb3_ext.export import export_onnx
+from sb3_ext.hmbsac import views
+from sb3_ext.hmbsac.forecast import band_widening
+from sb3_ext.hmbsac.history import Window
+from sb3_ext.hmbsac.identification import choose_window, find_roles
+from sb3_ext.hmbsac.replay import Sequences, ages_of
+from sb3_ext.offpolicy.transitions import Transitions
+from tests.algorithms import tiny
+from tests.plants import Delayed, record
+from tests.support import SignalAt, differences
+
+pytestmark = pytest.mark.filterwarnings("ignore:The data may not support")
+
+SMALL = dict(seed=0, batch_size=16, policy_kwargs=dict(net_arch=[8]), model_kwargs=dict(net_arch=[32], n_members=2))
+
+
+def noisy_p(obs, rng):
+    return [obs[1] + 0.3 * (obs[1] - obs[0]) + rng.normal(0, 0.3)]
+
+
+def sequences(data):
+    names = "observations", "actions", "rewards", "next_observations", "terminations"
+    steps = Transitions(*(th.tensor(data[name], dtype=th.float32) for name in names))
+    ages = th.tensor(ages_of(np.roll(~data["truncations"], 1) & (np.arange(len(steps.obs)) > 0)))
+    return Sequences(steps, ages, th.arange(len(ages)), ages >= 0)
+
+
+def one_run(obs, actions):
+    ends = np.arange(len(actions)) == len(actions) - 1
+    steps = dict(observations=obs[:-1], next_observations=obs[1:], actions=actions[:, None], rewards=actions)
+    return steps | dict(terminations=ends & False, truncations=ends)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    model = MBSAC("MlpPolicy", Delayed(), gamma=0.9, exogenous=[1], model_learning_rate=0.02, model_gradient_steps=60, **SMALL)
+    return model.learn_offline(record(Delayed(), noisy_p, 1500), 0)
+
+
+def test_the_history_covers_the_dead_time_and_the_gradient_reaches_past_it(trained):
+    assert trained.policy.window.n_actions == 4 and trained._horizon() == 6
+
+
+def test_a_hidden_velocity_gets_past_observations_and_a_whole_state_gets_none():
+    data = record(gym.make("Pendulum-v1"), lambda obs, rng: rng.uniform(-2, 2, 1), 400)
+    assert choose_window(sequences(data), Window(3, 1), th.ones(3, dtype=th.bool)) == Window(3, 1)
+    blind = data | {name: data[name][:, :2] for name in ("observations", "next_observations")}
+    assert choose_window(sequences(blind), Window(2, 1), th.ones(2, dtype=th.bool)).n_changes > 0
+
+
+def test_a_forecast_shows_the_dead_time_and_takes_the_past_and_the_setpoints_future(trained):
+    rest, setpoints = (np.zeros((4, 2)), np.zeros((4, 1))), np.linspace(0.1, 0.4, 8)
+    result = trained.simulate([0, 0], np.full((8, 1), 0.5), past=rest, exogenous=setpoints)
+    expected = [0, 0, 0, *(0.5 - 0.5 * 0.7**k for k in range(1, 6))]
+    assert result.observations[..., 0].mean(0) == pytest.approx(expected, abs=0.03)
+    assert np.allclose(result.observations[..., 1], setpoints) and not result.doubts
+    in_the_pipe = trained.simulate([0, 0], np.zeros((1, 1)), past=(np.zeros((4, 2)), [[0], [0.5], [0], [0]]))
+    assert in_the_pipe.observations[:, 0, 0].mean() == pytest.approx(0.15, abs=0.03)
+    assert "no past was given" in trained.simulate([0, 0], [[0.0]]).doubts[-1]
+    for bad, message in [
+        (dict(exogenous={0: [0.0]}), "told are exogenous"),
+        (dict(exogenous=[0, 0]), "each of the 1 actions"),
+        (dict(past=(rest[0], rest[1][1:])), "4 observations and 3 actions"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            trained.simulate([0, 0], [[0.0]], **bad)
+
+
+def test_a_setpoint_reaches_the_reward_and_not_the_plant(trained):
+    low, high = (trained.simulate([-0.3, aim], np.full((5, 1), -0.3), exogenous={1: np.full(5, aim)}) for aim in (-0.3, 0.4))
+    assert np.array_equal(low.observations[..., 0], high.observations[..., 0])
+    assert low.rewards[:, 0].mean() > high.rewards[:, 0].mean() + 0.15
+
+
+def test_the_step_response_shows_the_gain_and_the_dead_time(trained):
+    with th.no_grad():
+        [response] = views.step_responses(trained, trained._real_data().sample(64))
+    assert response[[3, 4, -1], 0].tolist() == pytest.approx([0, 0.3, 1], abs=0.12)
+
+
+@pytest.mark.parametrize("gain", [0.3, 3.0])
+def test_the_bounds_hold_a_stable_and_an_unstable_loop(trained, gain):
+    def controller(obs, rng=None):
+        return np.clip([obs[1] + gain * (obs[1] - obs[0])], -1, 1)
+
+    data = record(Delayed(), controller, 2000, seed=5)
+    estimate = trained.estimate_return(controller, data["observations"][::50], 50, 40)
+    assert estimate.low < data["rewards"].sum() / 40 < estimate.high
+    assert (estimate.mean < -5) == (gain > 1)
+
+
+def test_bands_are_widened_until_they_hold_the_held_out_data():
+    particles, actual = th.randn(3000, 200, 3), th.randn(3000, 3) * th.tensor([1, 3, th.nan])
+    assert band_widening(particles, actual).tolist() == pytest.approx([1, 3, 1], rel=0.08)
+
+
+def roles(column, effect=0.0, declared=False):
+    """Of a column that a level's valve follows, and that has this effect on the level itself."""
+    rng, levels = np.random.default_rng(0), [0.0]
+    valves = column[:-1] + rng.normal(0, 0.3, len(column) - 1)
+    for valve, other in zip(valves, column, strict=False):
+        levels.append(0.8 * levels[-1] + 0.2 * valve + effect * other + rng.normal(0, 0.01))
+    data = sequences(one_run(np.stack([levels, column], 1), valves))
+    return [bool(flags[1]) for flags in find_roles(data, Window(2, 1), th.tensor([False, declared]))]
+
+
+def test_setpoints_disturbances_and_a_sensor_with_a_deadband_are_told_apart():
+    jumps, wave = np.random.default_rng(1).uniform(-1, 1, 40).repeat(25), np.sin(np.arange(1000) / 60)
+    assert roles(jumps) == [True, False, True]
+    assert roles(jumps, effect=0.1) == [True, True, True]
+    assert roles((5 * wave).round() / 5) == [False, True, True]
+    assert roles(wave, effect=0.1, declared=True) == [True, True, False]
+
+
+def test_a_level_logged_with_a_deadband_follows_its_pump():
+    pumps, level, stored = np.random.default_rng(0).uniform(0, 10, 20).repeat(40), 5.0, [5.0]
+    for volts in pumps:
+        level += 0.02 * (volts - level)
+        stored.append(level if abs(level - stored[-1]) > 0.4 else stored[-1])
+    model = MBSAC.from_spaces(
+        Box(0, 10, (1,)), Box(0, 10, (1,)), history=0, model_gradient_steps=50, gradient_horizon=0, **SMALL
+    )
+    model.learn_offline(one_run(np.float32(stored)[:, None], pumps), 0)
+    ends = [model.simulate([5], np.full((40, 1), volts)).observations[:, -1].mean() for volts in (1, 9)]
+    assert ends == pytest.approx([2.8, 7.2], abs=0.8)
+
+
+def test_a_policy_with_a_history_is_never_called_without_its_state_in_silence(trained):
+    obs = np.zeros(2, np.float32)
+    for call in (
+        lambda: trained.predict(obs),
+        lambda: trained.predict(obs, None, False),
+        lambda: trained.policy(th.zeros(1, 2)),
+    ):
+        with pytest.raises(ValueError, match="history"):
+            call()
+    with pytest.raises(ValueError, match="state must hold"):
+        trained.predict(np.zeros((3, 2)), trained.predict(obs, None, True)[1])
+    assert np.isfinite(evaluate_policy(trained, make_vec_env(Delayed, 2), 2)[0])
+
+
+def test_act_predict_and_the_exported_file_carry_the_same_history_and_keep_the_limit_on_a_change():
+    tiny("hmbsac", Delayed(), history=(2, 3), max_action_change=0.02).learn(30).save("model")
+    model, env, state, actions = HMBSAC.load("model", gradient_steps=0), gym.wrappers.TimeLimit(Delayed(), 8), None, []
+    export_onnx(model, "model.onnx")
+    session, obs, starts = onnxruntime.InferenceSession("model.onnx"), env.reset(seed=0)[0], True
+    carried = np.ones((1, session.get_inputs()[1].shape[1]), np.float32)
+    for _ in range(16):
+        action, state = model.predict(obs, state, starts, deterministic=True)
+        exported, carried = session.run(None, {"obs": obs[None], "state": carried, "episode_start": np.array([starts])})
+        assert model.act(obs, deterministic=True) == pytest.approx(action, abs=1e-5) == exported[0]
+        next_obs, reward, _, starts, _ = env.step([1.0])
+        model.observe(obs, action, reward, next_obs, False, starts)
+        obs = env.reset()[0] if starts else next_obs
+        actions.append(exported.item())
+    assert 0.0199 < np.abs(np.diff(np.reshape(actions, (2, 8)))).max() <= 0.02
+
+
+def test_a_longer_window_changes_no_action_and_is_saved():
+    model, obs = tiny("hmbsac", Delayed()).learn(30), np.random.randn(4, 2)
+    before = model.predict(obs, deterministic=True)[0]
+    model._widen(Window(2, 1, 1, 2))
+    model._widen(Window(2, 1, 2, 4))
+    model.save("model")
+    loaded = HMBSAC.load("model", Delayed())
+    state = loaded.predict(obs + 1, None, True)[1]
+    assert loaded.predict(obs, state, deterministic=True)[0] == pytest.approx(before, abs=1e-6)
+    assert loaded.learn(20).world_model.n_fits > 0
+
+
+def test_a_run_with_a_history_resumes_exactly_under_vec_normalize():
+    def env():
+        return VecNormalize(make_vec_env("Pendulum-v1", 2, seed=0, env_kwargs=dict(max_episode_steps=9)))
+
+    unbroken = tiny("hmbsac", env(), history=2).learn(44)
+    with pytest.raises(SystemExit):
+        tiny("hmbsac", env(), history=2).learn(44, [SignalAt(26), ResumableCallback(0, "run")])
+    assert differences(unbroken, resume("run", env())) == []
