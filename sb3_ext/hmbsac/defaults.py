@@ -10,7 +10,9 @@ from typing import Any
 SCARCE, PLENTY = 1000, 3000
 # What a step costs, in deviations of the reward, where the members disagree e times as much as on the data.
 PESSIMISM = 1.0
-MAX_NOVELTY_COEF = 2.0
+NOVELTY_COEF = 2.0
+# The mean novelty that the optimistic mode is to meet, and the most that its pay is raised for that.
+TARGET_NOVELTY, MOST_NOVELTY_GAIN = 0.2, 5.0
 
 
 def _clip(value: float, low: int, high: int) -> int:
@@ -80,7 +82,16 @@ def novelty_coef(headroom: float) -> float:
 
     While the reward itself shows a way up, a large bonus only wastes steps.
     """
-    return MAX_NOVELTY_COEF / (1 + (3 * max(headroom, 0)) ** 4)
+    return NOVELTY_COEF / (1 + (3 * max(headroom, 0)) ** 4)
+
+
+def next_novelty_gain(gain: float, novelty: float) -> float:
+    """A factor on that pay. It rises while the optimistic mode's rollouts meet less novelty than the target.
+
+    Without it, the search would end as soon as what is left to find pays less than the actions cost.
+    """
+    shortfall = max(1 - novelty / TARGET_NOVELTY, -1)
+    return min(max(gain * math.exp(0.3 * shortfall), 1.0), MOST_NOVELTY_GAIN)
 
 
 def absorbed_share(n_transitions: int) -> float:

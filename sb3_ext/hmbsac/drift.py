@@ -21,6 +21,8 @@ LEAST_ERROR = 0.1
 # An earlier regime is back if its model's surprise is no more than this. Without a change, it is about 0.4.
 AS_BEFORE = 0.7
 MAX_KEPT = 4
+# The share of the known states, at each end of an observation's range, that counts as its edge.
+EDGE = 0.005
 # A model does without rehearsal once it has as many steps as it was last fitted on, or this many.
 ENOUGH_DATA = 2000
 # A slope is believed once the new steps spread as widely as this many of the old ones did.
@@ -45,6 +47,12 @@ def next_evidence(evidence: float, surprise: float, n_steps: int) -> float:
 def _surprise_of(world: WorldModel, new: Transitions, judges_reward: bool, excuses_novelty: bool) -> Tensor:
     predicted, errors = world.assess(new)
     errors[:, -1] *= judges_reward
+    # The usual error of a column that seldom changes, such as a contact's, says nothing of its errors while it does.
+    errors[:, :-1] *= ~world.is_held
+    if excuses_novelty:
+        # The members may agree, and all be wrong, at the edge of what they have seen.
+        low, high = world.visited.quantile(errors.new_tensor([EDGE, 1 - EDGE]), dim=0)
+        errors *= ((new.obs >= low) & (new.obs <= high))[:, : world.window.obs_size].all(1, keepdim=True)
     return surprise(errors, world.usual_error, excuses_novelty * losses.novelty(predicted.epistemic_std, world.familiar))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from sb3_ext.hmbsac.identification import action_freedom
 from sb3_ext.hmbsac.model import dynamics, losses
 from sb3_ext.hmbsac.model.residuals import stretch_length
-from sb3_ext.hmbsac.model.reward_code import fit_reward_code
+from sb3_ext.hmbsac.model.reward_code import fit_reward_code, trimmed
 from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.hmbsac.replay import Sequences
 from sb3_ext.offpolicy.transitions import Transitions
@@ -81,7 +81,7 @@ def _fit_units(world: WorldModel, steps: Transitions, keeps_scales: bool) -> Non
     if keeps_scales:
         code = code._replace(low=th.minimum(code.low, world.code.low), high=th.maximum(code.high, world.code.high))
     world.reward_code.copy_(th.stack(code))
-    world.good_reward.copy_(rewards.quantile(0.99))
+    world.good_reward.copy_(trimmed(rewards).topk(len(rewards) // 100 + 1).values.mean())
     targets, scaler = world.targets(steps), world.target_scaler
     if not keeps_scales:
         world.input_scaler.fit(th.cat([steps.obs, steps.action], dim=1))

@@ -53,6 +53,14 @@ class Window(NamedTuple):
             parts += [action, state[:, self.first_action : self.size - 1 - self.action_size]]
         return th.cat([*parts, (state[:, self.size - 1 :] + 1 / self.length).clamp(max=1)], dim=1)
 
+    def correct(self, state: Tensor, obs: Tensor) -> Tensor:
+        """The states as if they had arrived at these (batch, observation size) values, where those are finite."""
+        n, is_given = self.obs_size, obs.isfinite()
+        parts = [th.where(is_given, obs, state[:, :n])]
+        if self.n_changes > 0:
+            parts.append(state[:, n : 2 * n] + (parts[0] - state[:, :n]))
+        return th.cat([*parts, state[:, len(parts) * n :]], dim=1)
+
     def last_action(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """The (batch, action size) actions before, and (batch, 1) whether there was one."""
         return state[:, self.first_action : self.first_action + self.action_size], state[:, self.size - 1 :] > 0

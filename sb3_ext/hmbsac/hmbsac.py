@@ -16,6 +16,7 @@ from sb3_ext.hmbsac.losses import value_horizon
 from sb3_ext.hmbsac.mbsac import MBSAC
 from sb3_ext.hmbsac.policies import HMBSACPolicy
 from sb3_ext.hmbsac.terms import Optimism
+from sb3_ext.hmbsac.training import Survey
 from sb3_ext.hmbsac.validation import check_schedule
 
 
@@ -95,6 +96,7 @@ class HMBSAC(MBSAC):
     ) -> None:
         self.beta = beta
         self.novelty_coef = novelty_coef
+        self._novelty_gain = 1.0
         super().__init__(**arguments_for(MBSAC, locals()))
 
     def _check_settings(self) -> None:
@@ -118,7 +120,13 @@ class HMBSAC(MBSAC):
         if self.novelty_coef != "auto":
             return float(self.novelty_coef)
         earned = self.policy.value_shift[0] / value_horizon(self.gamma)
-        return defaults.novelty_coef(float((self.world_model.good_reward - earned) / self.policy.reward_scaler.std[0]))
+        headroom = (self.world_model.good_reward - earned) / self.policy.reward_scaler.std[0]
+        return self._novelty_gain * defaults.novelty_coef(float(headroom))
+
+    def _take_note(self, survey: Survey) -> None:
+        super()._take_note(survey)
+        if self._is_optimistic():
+            self._novelty_gain = defaults.next_novelty_gain(self._novelty_gain, survey.figures["novelty"])
 
     def _optimism(self, batch_size: int) -> Optimism | None:
         """A quarter of each batch trains the optimistic mode."""

@@ -165,13 +165,13 @@ class Roles(NamedTuple):
 def is_redrawn(steps: Transitions, column: int) -> bool:
     """Whether a held column never changes within an episode, or jumps to lasting values that nothing in the state foretells.
 
-    A sensor with a deadband is held too, but its new value lies near its old one.
+    A sensor with a deadband is held too, but its new value lies near its old one. A switch has only one to jump to.
     """
     jumps = steps.next_obs[:, column] != steps.obs[:, column]
     n_jumps = int(jumps.sum())
     if n_jumps < MIN_JUMPS:
         return n_jumps == 0
-    if (jumps & jumps.roll(1)).sum() > n_jumps / 3:
+    if (jumps & jumps.roll(1)).sum() > n_jumps / 3 or len(steps.next_obs[jumps, column].unique()) == 1:
         return False
     new, before = _standardised(steps.next_obs[jumps, column]), _standardised(th.cat([steps.obs, steps.action], 1)[jumps])
     correlations = (new @ before / n_jumps).abs()

@@ -38,7 +38,7 @@ class Plant(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """All that is random in a rollout, as (steps, batch, ...) tensors. The last three are for forecasts alone.
+    """All that is random in a rollout, as (steps, batch, ...) tensors. The last two are for forecasts alone.
 
     :param models: The member of the ensemble that takes each step.
     :param obs: Added to each next observation.
@@ -97,7 +97,6 @@ def advance(
     state: Tensor,
     action_noise: Tensor,
     obs_noise: Tensor,
-    jumps: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One step, as a pure function.
 
@@ -120,8 +119,6 @@ def advance(
         novelty, deviation = uncertainty(term, deviations)
     change = th.addcmul(units.target_mean, units.target_std, outputs)[:, :-1]
     next_obs = (state[:, : window.obs_size] + change + obs_noise).clamp(plant.low, plant.high)
-    if jumps is not None:
-        next_obs = th.where(jumps.isfinite(), jumps, next_obs)
     figures = th.stack([log_prob, eta_log_prob, units.reward(outputs), novelty, deviation])
     return window.shift(state, real_action, next_obs), action, figures
 
@@ -144,22 +141,23 @@ def make_plant(world: WorldModel, actions: Actions, bounds: tuple[Tensor, Tensor
 
 
 def training_residuals(world: WorldModel) -> Residuals:
-    """A setpoint stays as it is in training. Its jumps depend on no action, and would only blur the values."""
     limit = LARGEST_ERROR * world.usual_noise * world.units().target_std
     limit = th.where(limit > 0, limit, th.inf)
     return Residuals(world.errors.clamp(-limit, limit), world.jumps)
 
 
-def draw_noise(agent: Agent, models: list[Predictor], residuals: Residuals | None, length: int) -> Noise:
-    """For a batch of training rollouts. Each step moves all rows by one of ``models``, drawn at random."""
+def draw_noise(agent: Agent, models: list[Predictor], residuals: Residuals | None, length: int, with_jumps: bool) -> Noise:
+    """For a batch of training rollouts. Each step moves all rows by one of ``models``, drawn at random.
+
+    :param with_jumps: Whether setpoints move as the real ones did, or stay as they are.
+    """
     (batch_size, n_flags), n, device = agent.flags.shape, agent.window.obs_size, agent.flags.device
     action = agent.noise(th.randn(length, batch_size, agent.actions.size + n_flags * n, device=device))
+    members = [models[index] for index in th.randint(len(models), (length,)).tolist()]
     if residuals is None:
-        obs = th.zeros(length, batch_size, n, device=device)
-    else:
-        first = th.randint(len(residuals.errors), (batch_size,), device=device)
-        obs = residuals.stretches(first, length).errors[..., :n].contiguous()
-    return Noise([models[index] for index in th.randint(len(models), (length,)).tolist()], action, obs)
+        return Noise(members, action, th.zeros(length, batch_size, n, device=device))
+    errors, jumps = residuals.stretches(th.randint(len(residuals.errors), (batch_size,), device=device), length)
+    return Noise(members, action, errors[..., :n].contiguous(), jumps if with_jumps else None)
 
 
 def unroll(
@@ -179,11 +177,12 @@ def unroll(
             state = state.detach().requires_grad_(th.is_grad_enabled())
         elif share < 1:
             state = state.detach().lerp(state, share)
-        jumps = None if noise.jumps is None else noise.jumps[step]
-        results = simulator.run(
-            advance, simulator.plant, model, term, actor, state, noise.action[step], noise.obs[step], jumps
+        state, *others = simulator.run(
+            advance, simulator.plant, model, term, actor, state, noise.action[step], noise.obs[step]
         )
-        for record, result in zip((states, actions, figures), results, strict=True):
+        if noise.jumps is not None:
+            state = simulator.plant.window.correct(state, noise.jumps[step])
+        for record, result in zip((states, actions, figures), (state, *others), strict=True):
             record.append(result if step <= len(carry) else result.detach())
     log_prob, eta_log_prob, reward, novelty, deviation = th.stack(figures, dim=1)
     # Through the reward, so that it has a gradient before the first termination as after it, and nothing compiles anew.

@@ -86,7 +86,8 @@ def actor_objective(
     # η's entropy keeps η from saturating, but is no reason to stay alive.
     reach = losses.reach_chances(discounts.detach())
     eta_cost = ent_coef * (reach * th.cat([trajectory.eta_log_prob[:horizon], last.eta_log_prob[None]])).sum(0)
-    costs = (eta_cost - soft_return) / scale
+    # The more widely a mode's values spread beyond the neutral one's, the more its gradients would shake the shared weights.
+    costs = (eta_cost - soft_return) / scale * (setting.value_scale[0] / scale).clamp(max=1)
     if setting.weighs_cliffs:
         costs = costs * losses.cliff_weights((shift - soft_return.detach()) / scale, shift, scale)
     return costs.mean(), ((reach * log_prob).sum(0) / reach.sum(0)).detach()

@@ -126,8 +126,8 @@ class MBSAC(CompiledSAC):
     _keeper: LimitKeeper
     _acting: Acting
     _loop: own_loop.OwnLoop
-    # The states from which updates start.
-    _starts: Tensor | None
+    # The states from which each mode's updates start.
+    _starts: list[Tensor] | None
 
     def __init__(
         self,
@@ -319,6 +319,9 @@ class MBSAC(CompiledSAC):
 
     def _pessimism(self) -> float:
         return defaults.PESSIMISM * self._starts_from_data if self.pessimism == "auto" else float(self.pessimism)
+
+    def _focus(self) -> starts.Focus:
+        return starts.Focus(self.start_focus, self.gamma)
 
     def _has_limits(self) -> bool:
         return self.observation_limits is not None or self.constraint_fn is not None
@@ -521,11 +524,8 @@ class MBSAC(CompiledSAC):
                 settings = FitSettings(
                     n_steps, self.model_batch_size, rate, self.holdout_ratio, self.calibrate, run, self._bfloat16
                 )
-                optimizers, focus = (
-                    (self.model_optimizer, self.termination_optimizer),
-                    starts.Focus(self.start_focus, self.gamma),
-                )
-                figures |= trainer.fit(task, real, data, rehearsed, optimizers, settings, focus)
+                optimizers = self.model_optimizer, self.termination_optimizer
+                figures |= trainer.fit(task, real, data, rehearsed, optimizers, settings, self._focus())
         self._record("model", figures | {"past_observations": world.window.n_changes, "past_actions": world.window.n_actions})
         self._ledger.n_new, trainer.is_outdated, self._starts = 0, False, None
         return data
@@ -543,10 +543,13 @@ class MBSAC(CompiledSAC):
                 given = starts.given_states(resolve_function(self.start_state_fn, "start_state_fn"), n_given, policy)
                 states = th.cat([states, given])
             length = max(round(self._now("rollout_length")), 1)
-            self._starts, margins, figures = training.survey(self._rollouts(batch_size), policy, states, length, self.gamma)
-        self._record("imagined", figures)
-        if margins is not None:
-            self._keeper.adapt(margins)
+            self._take_note(training.survey(self._rollouts(batch_size), policy, states, length, self._focus()))
+
+    def _take_note(self, survey: training.Survey) -> None:
+        self._starts = survey.states
+        self._record("imagined", survey.figures)
+        if survey.margins is not None:
+            self._keeper.adapt(survey.margins)
             self.logger.record("limits/weight", max(self._keeper.weights))
 
     def _update_agent(self, with_actor: list[bool], batch_size: int) -> None:
@@ -564,7 +567,7 @@ class MBSAC(CompiledSAC):
                 assert self._starts is not None
                 rollouts, states, horizon = self._rollouts(batch_size), self._starts, self._horizon()
                 agent, length = rollouts.agent, max(horizon, self.rollout_n_steps)
-                imagined = lambda: rollouts(starts.draw(states, batch_size), length, horizon)  # noqa: E731
+                imagined = lambda: rollouts(rollouts.draw_starts(states), length, horizon)  # noqa: E731
             number = policy.value_shift.new_tensor
             # A learned entropy coefficient has no unit. A fixed one is in that of the reward, as in SAC.
             ent_unit = policy.reward_scaler.std[0] if structure.learn_ent_coef else number(normalize.reward_std)
@@ -895,10 +898,10 @@ class MBSAC(CompiledSAC):
 
     def get_checkpoint_state(self) -> dict[str, Any]:
         """What an exact resume needs beyond the saved model."""
-        return {"starts": None if self._starts is None else self._starts.cpu(), **self._runner_state()}
+        return {"starts": self._starts and [states.cpu() for states in self._starts], **self._runner_state()}
 
     def set_checkpoint_state(self, state: dict[str, Any]) -> None:
-        self._starts = None if state.get("starts") is None else state["starts"].to(self.device)
+        self._starts = [states.to(self.device) for states in state.get("starts") or ()] or None
         self._restore_runner(state["compiled"], state.get("bfloat16", False))
 
     def _excluded_save_params(self) -> list[str]:

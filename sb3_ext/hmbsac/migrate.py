@@ -11,7 +11,7 @@ from sb3_ext.hmbsac.growth import with_inputs
 from sb3_ext.hmbsac.model.world_model import WorldModel
 from sb3_ext.offpolicy.scaler import Scaler
 
-# What the ensemble's arguments defaulted to in format 1. Format 2 saved them all.
+# What the ensemble's arguments defaulted to in format 1. Format 2 saved them all, but for the last two.
 FIRST_ENSEMBLE = {
     "n_members": 7,
     "n_elites": 5,
@@ -19,6 +19,8 @@ FIRST_ENSEMBLE = {
     "prior_scale": 0.1,
     "layer_norm": False,
     "robust": False,
+    "linear_part": False,
+    "norm_epsilon": 0.0,
 }
 GONE = (
     *("auto_scale", "model_patience", "_steps_since_scaling", "_steps_since_rollouts", "_steps_since_fit", "_n_current"),

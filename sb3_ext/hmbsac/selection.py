@@ -15,6 +15,8 @@ LAPSE = 1.5
 # The holder of a record is tried again after this many losses in a row.
 MAX_LOSSES = 3
 N_BLOCKS, N_ERRORS = 10, 9
+# A newer actor is usually the better one, so it may also fall short by this share of the range of all scores.
+SLACK = 0.05
 
 
 def return_variance(rewards: list[float]) -> float:
@@ -52,6 +54,7 @@ class Selector(Part):
         self.neutral: float | None = None
         self.explored: float | None = None
         self.errors: list[float] = []
+        self.extremes: list[float] = []
         self._begin("neutral", is_whole=False)
 
     def _begin(self, turn: Literal["neutral", "trial", "explore"], is_whole: bool = True) -> None:
@@ -70,7 +73,7 @@ class Selector(Part):
         self._begin("neutral", is_whole=False)
 
     def _tolerance(self) -> float:
-        return 2 * float(np.median(self.errors)) if self.errors else 0.0
+        return 2 * float(np.median(self.errors)) + SLACK * float(np.ptp(self.extremes)) if self.errors else 0.0
 
     def count(self, policy: MBSACPolicy, step: Step, holds_trials: bool, is_optimistic: bool) -> None:
         """:param is_optimistic: Whether the exploring turns are those of the optimistic mode."""
@@ -97,14 +100,14 @@ class Selector(Part):
         if self.turn == "explore":
             self.explored, expected = score, max(self.length, self.turn_steps)
             is_trial = holds_trials and self.n_steps + 3 * expected <= LAPSE * self.n_steps
-            self._note_error(score)
+            self._note(score)
             self._begin("trial" if is_trial else "neutral")
             if is_trial:
                 self._open_trial(policy)
             return
         if score is not None and self.turn == "trial":
             self._judge(policy, score)
-        self._note_error(score)
+        self._note(score)
         if holds_trials and score is not None and self.neutral is not None and self.explored is not None:
             self._compare_modes(
                 policy, self.explored, max(score, self.neutral, -math.inf if self.record is None else self.record)
@@ -112,9 +115,10 @@ class Selector(Part):
         self.neutral, self.length = score, self.turn_steps
         self._begin("explore")
 
-    def _note_error(self, score: float | None) -> None:
+    def _note(self, score: float | None) -> None:
         if score is not None:
             self.errors = [*self.errors, math.sqrt(np.mean(self.variances) / len(self.variances))][-N_ERRORS:]
+            self.extremes = [min([score, *self.extremes]), max([score, *self.extremes])]
 
     def _open_trial(self, policy: MBSACPolicy) -> None:
         """A record may have been luck, or the task may have become harder. So after some losses its holder is tried again."""

@@ -43,6 +43,12 @@ def draw_visited(data: Sequences, remembered: Tensor, missing: float, focus: Foc
     return th.cat([data.steps.obs[rows], draw(remembered, n_kept)])
 
 
+def resample(states: Tensor, rewards: Tensor, focus: Focus) -> Tensor:
+    """As many imagined states again, with more of the well rewarded ones. At a strength of 1 they add a half at most."""
+    z_scores = ((rewards - rewards.mean()) / rewards.std(correction=0)).nan_to_num(0.0, 0.0, 0.0)
+    return states[th.multinomial(1 + focus.strength * z_scores.clamp(min=0).square(), len(states), replacement=True)]
+
+
 def draw(states: Tensor, n: int) -> Tensor:
     return states[th.randint(max(len(states), 1), (n,))]
 

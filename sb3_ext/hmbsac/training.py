@@ -14,7 +14,7 @@ from sb3_ext.hmbsac.model.dynamics import Predictor
 from sb3_ext.hmbsac.model.residuals import Residuals
 from sb3_ext.hmbsac.policies import Agent, MBSACPolicy
 from sb3_ext.hmbsac.replay import Replay
-from sb3_ext.hmbsac.terms import Optimism, Term
+from sb3_ext.hmbsac.terms import MOST_NOVELTY, Optimism, Term
 from sb3_ext.offpolicy.update import Learner, Structure
 
 VALUE_TRACKING_RATE = 0.2
@@ -34,11 +34,16 @@ class Rollouts(NamedTuple):
     term: Term | None
     penalty: Penalty | None
 
-    def __call__(self, states: Tensor, length: int, horizon: int = 0) -> Trajectory:
+    def __call__(self, states: Tensor, length: int, horizon: int = 0, with_jumps: bool = False) -> Trajectory:
         """With gradients through the first ``horizon`` steps."""
-        noise = draw_noise(self.agent, self.models, self.residuals, length)
+        noise = draw_noise(self.agent, self.models, self.residuals, length, with_jumps)
         trajectory = imagine(self.simulator, self.agent, states, noise, self.term, self.penalty, [1.0] * (horizon - 1))
         return trajectory if horizon > 0 else trajectory.detach()
+
+    def draw_starts(self, states: list[Tensor]) -> Tensor:
+        """A batch, from each mode's own ``states``."""
+        n_optimistic = self.term.n_rows if isinstance(self.term, Optimism) else 0
+        return th.cat([starts.draw(states[-1], n_optimistic), starts.draw(states[0], len(self.agent.flags) - n_optimistic)])
 
 
 @th.no_grad()
@@ -58,25 +63,27 @@ def track_values(policy: MBSACPolicy, trajectory: Trajectory, is_optimistic: Ten
 class Survey(NamedTuple):
     """What a round of long rollouts found.
 
-    :param states: Those that they reached, from which the updates start.
+    :param states: Those that each mode reached, from which its updates start. The optimistic mode's are often extreme, and
+        their large gradients would cost the neutral one its precision.
     :param margins: (n, limits) of the steps in their second halves, or None.
     """
 
-    states: Tensor
+    states: list[Tensor]
     margins: Tensor | None
     figures: dict[str, float]
 
 
-def survey(rollouts: Rollouts, policy: MBSACPolicy, real_states: Tensor, length: int, gamma: float) -> Survey:
+def survey(rollouts: Rollouts, policy: MBSACPolicy, real_states: Tensor, length: int, focus: starts.Focus) -> Survey:
     flags, term = rollouts.agent.flags, rollouts.term
-    trajectory, is_taken = starts.survey(lambda states: rollouts(states, length), real_states, len(flags))
+    # Setpoints jump only here, to give the updates transients to start from. Within one, a jump would only blur the values.
+    trajectory, is_taken = starts.survey(lambda states: rollouts(states, length, with_jumps=True), real_states, len(flags))
     is_optimistic = (flags.sum(1) > 0).repeat(is_taken.shape[1] // len(flags))
-    track_values(policy, trajectory, is_optimistic, gamma)
+    track_values(policy, trajectory, is_optimistic, focus.gamma)
     figures = {"rollout_length": length, "mean_length": float(is_taken.sum(0).float().mean())}
     if term is not None:
         rows = is_taken & is_optimistic if isinstance(term, Optimism) else is_taken
         figures |= {
-            "novelty": float(trajectory.novelty[rows].mean()),
+            "novelty": float(trajectory.novelty[rows].clamp(max=MOST_NOVELTY).mean()),
             "epistemic_std": float(trajectory.deviation[rows].mean()),
         }
         if isinstance(term, Optimism):
@@ -87,7 +94,9 @@ def survey(rollouts: Rollouts, policy: MBSACPolicy, real_states: Tensor, length:
         with th.no_grad():
             margins = rollouts.penalty.limits.margins(*trajectory.steps(policy.action_dim))
         margins = margins[(is_late if is_late.any() else is_taken).flatten()]
-    return Survey(trajectory.states[:-1][is_taken], margins, figures)
+    of_modes = [is_taken & rows for rows in (~is_optimistic, is_optimistic) if rows.any()]
+    states = [starts.resample(trajectory.states[:-1][steps], trajectory.reward[steps], focus) for steps in of_modes]
+    return Survey(states, margins, figures)
 
 
 def train_agent(

@@ -13,6 +13,8 @@ from sb3_ext.common.arguments import refuse_unknown
 from sb3_ext.offpolicy.blas import bmm, per_row
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
+# PyTorch's default for layer normalisation.
+LEAST_EPSILON = 1e-5
 
 
 @functools.cache
@@ -35,11 +37,13 @@ class MLPFunction(NamedTuple):
     """A stack of MLPs as a pure function of its weights.
 
     :param bfloat16: Let compiled code round the factors of the products between wide hidden layers to bfloat16.
+    :param epsilon: What the first layer's normalisation adds to the variance. The later ones add a tenth of it.
     """
 
     activation: Callable[[Tensor], Tensor]
     layer_norm: bool = False
     bfloat16: bool = False
+    epsilon: float = LEAST_EPSILON
 
     def __call__(self, weights: Sequence[Tensor], inputs: Tensor) -> Tensor:
         """
@@ -53,7 +57,7 @@ class MLPFunction(NamedTuple):
         for depth, (matrix, bias) in enumerate(zip(body[::2], body[1::2], strict=True)):
             hidden = bmm(hidden, matrix, self.bfloat16 and depth > 0) + per_row(bias, batch_size)
             if self.layer_norm:
-                hidden = F.layer_norm(hidden, hidden.shape[-1:])
+                hidden = F.layer_norm(hidden, hidden.shape[-1:], eps=max(self.epsilon / (10 if depth else 1), LEAST_EPSILON))
             hidden = self.activation(hidden)
         if head.shape[1] == 1:
             # The compiler fuses this form with the activation before it.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sb3_ext.common.arguments import require_between, require_booleans, require_integers
 from sb3_ext.hmbsac.model import losses
 from sb3_ext.hmbsac.model.dynamics import Dataset, Dynamics, Predictor
+from sb3_ext.offpolicy.blas import bmm
 from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP, make_activation
 
 PRIOR_ARCH = (64, 64)
@@ -27,6 +28,7 @@ class Members(NamedTuple):
     weights: list[Tensor]
     log_variance: list[Tensor]
     priors: list[Tensor]
+    linear: list[Tensor]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Members":
         return Members(*self[:3], *([change(tensor) for tensor in part] for part in self[3:]))
@@ -41,9 +43,13 @@ class Members(NamedTuple):
             mean, log_variance = mean.chunk(2, dim=-1)
         elif self.kind == "homoscedastic":
             log_variance = self.log_variance[0]
-        if self.prior_scale > 0:
-            mean = mean + self.prior_scale * PRIOR_FUNCTION(self.priors, inputs)
+        mean = self._with_fixed_parts(mean, inputs)
         return mean, None if log_variance is None else losses.bound_log_variance(log_variance).expand_as(mean)
+
+    def _with_fixed_parts(self, means: Tensor, inputs: Tensor) -> Tensor:
+        for matrix in self.linear:
+            means = means + bmm(inputs.expand(len(matrix), -1, -1), matrix)
+        return means + self.prior_scale * PRIOR_FUNCTION(self.priors, inputs) if self.prior_scale > 0 else means
 
     def __call__(self, inputs: Tensor) -> losses.Moments:
         means, log_variances = self.outputs(inputs)
@@ -51,8 +57,7 @@ class Members(NamedTuple):
 
     def means(self, inputs: Tensor) -> Tensor:
         means = self.function(self.weights, inputs)
-        means = means.chunk(2, dim=-1)[0] if self.kind == "heteroscedastic" else means
-        return means + self.prior_scale * PRIOR_FUNCTION(self.priors, inputs) if self.prior_scale > 0 else means
+        return self._with_fixed_parts(means.chunk(2, dim=-1)[0] if self.kind == "heteroscedastic" else means, inputs)
 
     def mean(self, inputs: Tensor) -> Tensor:
         means = self.means(inputs)
@@ -96,11 +101,15 @@ class Ensemble(Dynamics):
     :param weight_decay: Weight of a Gaussian prior on the members' weights.
     :param layer_norm: Normalise the hidden layers, which smooths the gradients that pass through the model.
     :param robust: Fit the state by a loss that a rare large error, such as that of an impact, cannot pull far.
+    :param linear_part: Each member learns only what a linear regression leaves of the state's change. A network alone
+        flattens out beyond its data, where most plants go on as before.
+    :param norm_epsilon: Added to the variance in ``layer_norm``. A large one lets the size of the inputs through.
     """
 
     default_learning_rate = 2e-3
     n_elites: int
     elites: Tensor
+    linear: Tensor
 
     def __init__(
         self,
@@ -115,6 +124,8 @@ class Ensemble(Dynamics):
         weight_decay: float = 0.0,
         layer_norm: bool = True,
         robust: bool = True,
+        linear_part: bool = True,
+        norm_epsilon: float = 1.0,
     ) -> None:
         super().__init__()
         self.kind = kind
@@ -125,20 +136,24 @@ class Ensemble(Dynamics):
         self.weight_decay = weight_decay
         self.layer_norm = layer_norm
         self.robust = robust
-        require_booleans(self, "layer_norm", "robust")
+        self.linear_part = linear_part
+        require_booleans(self, "layer_norm", "robust", "linear_part")
+        require_between("norm_epsilon", norm_epsilon, 0, th.inf)
         require_integers(self, 1, "n_members", "n_elites")
         require_between("n_elites", n_elites, 1, n_members)
         require_between("prior_scale", prior_scale, 0, th.inf)
         require_between("weight_decay", weight_decay, 0, th.inf)
 
         n_heads = 2 if kind == "heteroscedastic" else 1
-        function = MLPFunction(make_activation(activation_fn), layer_norm)
+        function = MLPFunction(make_activation(activation_fn), layer_norm, epsilon=norm_epsilon)
         self.members = StackedMLP(n_members, [n_inputs, *net_arch, n_heads * n_outputs], function)
         if kind == "homoscedastic":
             self.log_variance = nn.Parameter(th.full((n_members, 1, n_outputs), -2.0 / (NOISE_SPEEDUP if robust else 1)))
         if prior_scale > 0:
             self.priors = StackedMLP(n_members, [n_inputs, *PRIOR_ARCH, n_outputs], PRIOR_FUNCTION, PRIOR_GAIN)
             self.priors.requires_grad_(False)
+        if linear_part:
+            self.register_buffer("linear", th.zeros(n_members, n_inputs, n_outputs))
         self.register_buffer("elites", th.arange(n_elites))
 
     def _all_members(self, bfloat16: bool = False) -> Members:
@@ -147,7 +162,8 @@ class Ensemble(Dynamics):
         )
         priors: list[Tensor] = list(self.priors.parameters()) if self.prior_scale > 0 else []
         function = self.members.function._replace(bfloat16=bfloat16)
-        return Members(function, self.kind, self.prior_scale, list(self.members.parameters()), log_variance, priors)
+        linear = [self.linear] if self.linear_part else []
+        return Members(function, self.kind, self.prior_scale, list(self.members.parameters()), log_variance, priors, linear)
 
     def _elites(self, bfloat16: bool = False) -> Members:
         everyone = self._all_members(bfloat16).map(Tensor.detach)
@@ -166,6 +182,11 @@ class Ensemble(Dynamics):
     def minibatch_loss(self, data: Dataset, batch_size: int, run: Callable[..., Any], bfloat16: bool) -> Tensor:
         rows = th.randint(len(data.inputs), (self.n_members, batch_size), device=data.inputs.device)
         return run(_loss, self._all_members(bfloat16), data.take(rows), data.is_smooth & self.robust)
+
+    def before_fit(self, data: Dataset) -> None:
+        if self.linear_part:
+            data = data.take(data.targets[:, 0].isfinite())
+            self.linear[..., :-1] = losses.linear_fits(data.inputs, data.targets[:, :-1], self.n_members)
 
     def after_fit(self, holdout: Dataset) -> None:
         errors = holdout.errors(self._all_members().means(holdout.inputs)).square().nanmean((1, 2))

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 LOG_VARIANCE_MIN, LOG_VARIANCE_MAX = -12.0, 1.0
 OUTLIER = 2.0
+STRETCH = 8
 
 
 class Moments(NamedTuple):
@@ -43,6 +44,19 @@ def regression_loss(errors: Tensor, log_variance: Tensor | None, robust: Tensor)
     squared_z = th.where(counts, errors, 0).square() * th.exp(-log_variance)
     cost = th.where(robust, OUTLIER**2 * ((1 + squared_z / OUTLIER**2).sqrt() - 1), 0.5 * squared_z)
     return (counts * (0.5 * log_variance.detach()).softmax(-1) * (cost + 0.5 * log_variance)).sum(-1).mean()
+
+
+def linear_fits(inputs: Tensor, targets: Tensor, n_fits: int) -> Tensor:
+    """(n_fits, inputs, outputs) ridge regressions of (n, outputs) on (n, inputs).
+
+    Each leaves out other stretches of the rows, so that they disagree where the data does not decide.
+    """
+    inputs, targets = inputs.double(), targets.double()
+    folds = th.arange(len(inputs), device=inputs.device) // STRETCH % max(n_fits, 2)
+    left_out = [(folds == fit) & (n_fits > 1) for fit in range(n_fits)]
+    grams = inputs.T @ inputs - th.stack([inputs[rows].T @ inputs[rows] for rows in left_out])
+    moments = inputs.T @ targets - th.stack([inputs[rows].T @ targets[rows] for rows in left_out])
+    return th.linalg.solve(grams + th.eye(inputs.shape[1], device=inputs.device), moments).float()
 
 
 def ensemble_moments(means: Tensor, variances: Tensor) -> Moments:

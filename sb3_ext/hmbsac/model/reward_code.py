@@ -6,7 +6,7 @@ import torch as th
 from torch import Tensor
 
 # The rewards that count as the best. A rare one above them is compressed, as the worst are.
-BEST_QUANTILE = 0.995
+BEST_QUANTILE = 0.999
 # The least width, as a share of the rewards' deviation. If most rewards are the best, their median distance from it is 0.
 MIN_WIDTH = 0.1
 # The largest error that one reward counts as, in the code.

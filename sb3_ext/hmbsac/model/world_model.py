@@ -56,7 +56,7 @@ class WorldModel(nn.Module):
     # The steps of the last fit that had all its data, and a sample of their states, where rollouts start.
     n_fitted_on: Tensor
     visited: Tensor
-    # A ``RewardCode``, and the reward that the best hundredth of the steps earn.
+    # A ``RewardCode``, and the mean reward of the best hundredth of the steps.
     reward_code: Tensor
     good_reward: Tensor
     # For each observation: whether it is set from outside, whether it acts on the others, and whether it seldom changes.
