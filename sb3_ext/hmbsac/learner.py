@@ -162,6 +162,26 @@ def apply_update(
     return th.stack([value, ent_coef_loss])
 
 
+def whole_update(
+    structure: Structure,
+    learner: Learner,
+    setting: Setting,
+    agent: Agent,
+    trajectory: Trajectory,
+    real: Trajectory | None,
+    noise: Tensor,
+) -> Tensor:
+    """``update`` with the actor at a horizon of 0. No gradient runs through the rollout, so it compiles as one function."""
+
+    def objective(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
+        parts = learner.critic.weights, learner.log_ent_coef.weights, setting, agent.using(weights), trajectory, noise
+        return actor_objective(structure, *parts)
+
+    gradients, (actor_loss, log_prob) = th.func.grad_and_value(objective, has_aux=True)(learner.actor.weights)
+    losses = apply_update(structure, learner, setting, agent, trajectory, real, noise, (gradients, log_prob))
+    return th.stack([losses[0], actor_loss, losses[1]])
+
+
 def update(
     run: Callable[..., Any],
     structure: Structure,
@@ -179,6 +199,8 @@ def update(
     :return: The critic, actor and entropy coefficient losses; 0 for one that was not stepped.
     """
     noise = agent.noise(th.randn_like(trajectory.action[0]))
+    if with_actor and setting.horizon == 0:
+        return run(whole_update, structure, learner, setting, agent.using([]), trajectory.detach(), real, noise)
     actor_loss, for_actor = noise.new_zeros(()), None
     if with_actor:
         parts = learner.critic.weights, learner.log_ent_coef.weights, setting, agent, trajectory, noise

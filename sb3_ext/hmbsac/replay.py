@@ -1,5 +1,6 @@
 """Reads the replay buffer as sequences of states, which never cross the end of an episode, a gap or a bad reading."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from sb3_ext.offpolicy.transitions import RealData, Transitions
 MAX_FIT_DATA, BLOCK = 100_000, 250
 # Held-out stretches grow with the data, up to this many steps.
 HELD_OUT_STRETCH = 32
+BATCHES_AT_ONCE = 16
 
 
 class Ledger(Part):
@@ -195,6 +197,12 @@ class Replay:
         if len(good := np.flatnonzero(~np.isin(rows * n_envs + envs, self.ledger.bad))) > 0:
             rows, envs = np.resize(rows[good], n), np.resize(envs[good], n)
         return self.priced(self._with_past(rows, envs))
+
+    def batches(self, n_batches: int, size: int) -> Iterator[Transitions]:
+        """That many samples. They are drawn several at a time, since most of a draw's cost is fixed."""
+        for first in range(0, n_batches, BATCHES_AT_ONCE):
+            fields = self.sample(size * min(BATCHES_AT_ONCE, n_batches - first))
+            yield from map(Transitions._make, zip(*(field.split(size) for field in fields), strict=True))
 
     def read(self) -> tuple[Sequences, list[tuple[int, float]]]:
         """The steps in use, and the column and the value of each bad reading among them that is new."""

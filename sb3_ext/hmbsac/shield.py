@@ -120,7 +120,9 @@ class Backup:
 def guard(
     task: Task, penalty: Penalty, states: Tensor, wanted: Tensor, backup: Backup | None, backups: Tensor | None
 ) -> Tensor:
-    """The (environments, dim(a)) vectors to apply. A candidate is followed by the backup's actions, or else by the policy's.
+    """The (environments, dim(a)) vectors to apply. A candidate is followed by the backup's actions.
+
+    Without a backup, it is followed by the policy's or is held, whichever is safer.
 
     :param backups: What the backup would do now.
     """
@@ -133,9 +135,21 @@ def guard(
             bank = backup.continuations(env, policy.unscale_action(policy.to_stored(first)))
             return lambda step, rows: policy.within_reach(policy.to_vectors(bank(task.raw(rows))), rows)
 
-        state, fallback = states[env, None], None if backups is None else backups[env]
-        others = alternatives(policy.actions, wanted[env], fallback)
-        others = policy.within_reach(others, state.expand(len(others), -1))
-        return choose(lambda first: excess(simulator, penalty, state, first, then), wanted[env], others, fallback)
+        def judge(first: Tensor) -> Tensor:
+            found = excess(simulator, penalty, state, first, then)
+            if backup is None and found.any():
+                return found.minimum(excess(simulator, penalty, state, first, lambda held: lambda step, rows: held))
+            return found
+
+        def toward(fallback: Tensor | None) -> Tensor:
+            others = alternatives(policy.actions, wanted[env], fallback)
+            return choose(judge, wanted[env], policy.within_reach(others, state.expand(len(others), -1)), fallback)
+
+        state = states[env, None]
+        if backups is not None:
+            return toward(backups[env])
+        # The moves toward the ends are coarse, so the best of them stands in for a backup's action.
+        best = toward(None)
+        return best if th.equal(best, wanted[env]) else toward(best)
 
     return th.stack([one(env) for env in range(len(states))])

@@ -118,13 +118,10 @@ def train_agent(
     """
     average: list[Tensor] = list(policy.average_actor.parameters())
     losses, is_mixed = [], imagined is not None and bool(setting.real_ratio > 0)
-
-    def real() -> Trajectory:
-        # Always a whole batch, weighted by its share, so that a schedule for that share compiles nothing anew.
-        return Trajectory.of(replay.sample(len(agent.flags)), policy.output_dim)
-
+    # Always whole batches, weighted by their share, so that a schedule for that share compiles nothing anew.
+    real = (Trajectory.of(steps, policy.output_dim) for steps in replay.batches(len(with_actor), len(agent.flags)))
     for count, flag in enumerate(with_actor, n_updates):
-        batches = (imagined or real)(), real() if is_mixed else None
+        batches = imagined() if imagined else next(real), next(real) if is_mixed else None
         losses.append(learner.update(run, structure, weights, setting, agent, *batches, flag))
         th._foreach_lerp_(average, weights.actor.weights, defaults.averaging_rate(count))
     return th.stack(losses).sum(0).tolist()

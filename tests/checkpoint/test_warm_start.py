@@ -49,7 +49,9 @@ def test_a_fitted_model_is_refitted_soon_and_rollouts_start_from_remembered_stat
     model = type(first).load("model", gym.make("Pendulum-v1"), seed=1, train_freq=10).learn(30)
     assert model.world_model.n_fits == first.world_model.n_fits + 1
     old_states = {tuple(row) for row in first.replay_buffer.observations[:300, 0].tolist()}
-    assert np.mean([tuple(row) in old_states for row in model.world_model.visited.tolist()]) == pytest.approx(0.9, abs=0.001)
+    # The fit came after 20 new steps, and the remembered states stand in for the other 280.
+    remembered = np.mean([tuple(row) in old_states for row in model.world_model.visited.tolist()])
+    assert remembered == pytest.approx(280 / 300, abs=0.001)
     assert model.learn(260).world_model.n_fitted_on == 300 < model.learn(30).world_model.n_fitted_on
 
 

@@ -122,6 +122,7 @@ def test_setpoints_disturbances_and_a_sensor_with_a_deadband_are_told_apart():
     jumps, wave = np.random.default_rng(1).uniform(-1, 1, 40).repeat(25), np.sin(np.arange(1000) / 60)
     assert roles(jumps) == [True, False, True]
     assert roles(jumps, effect=0.1) == [True, True, True]
+    assert roles((jumps > 0.5) * (np.arange(1000) % 25 < 20) * 1.0) == [False, True, True]
     assert roles((5 * wave).round() / 5) == [False, True, True]
     assert roles(wave, effect=0.1, declared=True) == [True, True, False]
 
@@ -190,3 +191,10 @@ def test_a_run_with_a_history_resumes_exactly_under_vec_normalize():
     with pytest.raises(SystemExit):
         tiny("hmbsac", env(), history=2).learn(44, [SignalAt(26), ResumableCallback(0, "run")])
     assert differences(unbroken, resume("run", env())) == []
+
+
+def test_a_state_that_is_corrected_is_the_one_that_the_corrected_step_leads_to():
+    window, action = Window(2, 1, 3, 2), th.randn(4, 1)
+    state, predicted, given = th.rand(4, window.size), th.randn(4, 2), th.tensor([th.nan, 7.0]).expand(4, 2)
+    expected = window.shift(state, action, th.where(given.isnan(), predicted, given))
+    th.testing.assert_close(window.correct(window.shift(state, action, predicted), given), expected)

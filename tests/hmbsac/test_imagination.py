@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
 
-from sb3_ext.hmbsac import training
+from sb3_ext.hmbsac import defaults, starts, training
 from sb3_ext.hmbsac.imagine import Trajectory
 from sb3_ext.hmbsac.model.losses import Moments
 from sb3_ext.hmbsac.terms import MOST_NOVELTY
@@ -106,8 +106,26 @@ def test_a_termination_fn_keeps_its_answers_and_borrows_a_gradient(env):
 
 def test_a_survey_ends_each_rollout_where_it_terminates():
     roll_out, model = rollouts("mbsac", 2, termination_fn=lambda obs, action, next_obs: next_obs[:, 0] > 0)
-    found = training.survey(roll_out, model.policy, th.tensor([[9.0, 0], [-9, 0]]), 3, 0.9)
-    assert (len(found.states), found.figures["mean_length"]) == (4, 2)
+    found = training.survey(roll_out, model.policy, th.tensor([[9.0, 0], [-9, 0]]), 3, starts.Focus(0, 0.9))
+    assert (len(found.states[0]), found.figures["mean_length"]) == (4, 2)
+
+
+def test_each_mode_starts_from_the_states_that_it_reached_itself():
+    roll_out, model = rollouts("hmbsac")
+    found = training.survey(roll_out, model.policy, th.zeros(8, 2), 3, starts.Focus(1, 0.9))
+    assert [len(states) for states in found.states] == [6 * 3, 2 * 3]
+    assert th.equal(roll_out.draw_starts([th.zeros(5, 1), th.ones(5, 1)]), roll_out.agent.flags)
+
+
+@pytest.mark.parametrize(("strength", "share"), [(0, 0.1), (1, 10 / 19)])
+def test_well_rewarded_states_are_drawn_more_often(strength, share):
+    rewards = (th.arange(5000) % 10 == 0).float()
+    assert starts.resample(rewards, rewards, starts.Focus(strength, 0.9)).mean() == pytest.approx(share, abs=0.02)
+
+
+def test_novelty_pays_more_while_too_little_is_found_within_bounds():
+    gains = [defaults.next_novelty_gain(gain, novelty) for gain, novelty in [(2, 0), (2, 0.2), (2, 0.7), (5, 0), (1, 0.7)]]
+    assert gains == pytest.approx([2 * math.exp(0.3), 2, 2 * math.exp(-0.3), 5, 1])
 
 
 class Prize(gym.Wrapper):
@@ -172,7 +190,9 @@ def test_schedules_are_followed_and_imagined_states_never_outlive_their_model():
 
     def record(*_):
         if model._starts is not None:
-            seen.setdefault(int(model.world_model.n_fits), (len(model._starts), model.logger.name_to_value["imagined/beta"]))
+            seen.setdefault(
+                int(model.world_model.n_fits), (sum(map(len, model._starts)), model.logger.name_to_value["imagined/beta"])
+            )
         return True
 
     model.learn(100, record)

@@ -8,6 +8,7 @@ from sb3_ext.hmbsac.fitting import FitSettings, fit_world
 from sb3_ext.hmbsac.history import Window
 from sb3_ext.hmbsac.model.dynamics import Dataset
 from sb3_ext.hmbsac.model.ensemble import Ensemble
+from sb3_ext.hmbsac.model.losses import linear_fits
 from sb3_ext.hmbsac.model.world_model import MODEL_TYPES, WorldModel
 from sb3_ext.hmbsac.replay import Sequences
 from sb3_ext.offpolicy.compiler import eagerly
@@ -101,3 +102,24 @@ def test_rare_terminations_are_learned_and_so_is_a_rare_success_among_them():
     assert (predicted & true).sum() / (predicted | true).sum() > 0.85
     pay = world.endings(world.units().scale(steps.next_obs, steps.action))[1]
     assert steps.terminated.sum() > 200 and pay[is_success].min() > 80 and pay[steps.terminated > 0].median() < -90
+
+
+def test_linear_fits_agree_where_the_data_decides_and_differ_where_it_does_not():
+    varied = th.randn(400, 2)
+    inputs = th.cat([varied, varied[:, 1:] + 0.1 * th.randn(400, 1)], 1)
+    fits = linear_fits(inputs, 2 * inputs[:, :1] + inputs[:, 1:2] + 0.5 * th.randn(400, 1), 25)[..., 0]
+    assert th.stack([fits[:, 0], fits[:, 1:].sum(1)], 1).sub(th.tensor([2, 1])).abs().max() < 0.1
+    assert fits[:, 2].std() > 3 * fits[:, 0].std()
+
+
+def test_the_linear_part_carries_a_plant_on_beyond_its_data():
+    def error(linear_part):
+        steps = endless(400)
+        world = fitted("homoscedastic", steps._replace(next_obs=0.5 * steps.obs + steps.action), 100, linear_part=linear_part)[
+            0
+        ]
+        units, far = world.units(), steps.obs + 5
+        change = (units.target_mean + units.target_std * world.predict(far, steps.action).mean)[:, :1]
+        return (change - (steps.action - 0.5 * far)).abs().mean()
+
+    assert error(True) < 0.2 * error(False)

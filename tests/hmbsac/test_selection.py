@@ -26,7 +26,7 @@ class Bench:
             reward = total / n_steps + noise * (-1) ** (10 * step // n_steps)
             self.selector.count(self.policy, Step(reward, False, done and step == n_steps - 1, overruled), True, True)
 
-    def trial(self, actor, total, explored=-1e9, **kwargs):
+    def trial(self, actor, total, explored=0, **kwargs):
         """An exploring turn, and then a neutral one, for which the average actor has this number. Returns the chosen one's."""
         self.policy.average_actor.weights[0].fill_(actor)
         self.play(explored, noise=kwargs.get("noise", 0))
@@ -43,6 +43,11 @@ def test_an_actor_takes_over_unless_it_earns_clearly_less_than_the_record():
 def test_where_returns_are_noisy_a_small_loss_is_no_loss():
     bench = Bench()
     assert [bench.trial(*each, noise=0.2) for each in ((1, 900), (2, 800), (3, 500))] == [1, 2, 2]
+
+
+def test_a_newer_actor_may_fall_short_by_a_twentieth_of_the_range_of_all_scores():
+    bench = Bench()
+    assert [bench.trial(*each) for each in ((1, 1000), (2, 900), (3, 960))] == [1, 1, 3]
 
 
 def test_a_lucky_record_is_tried_again_after_some_losses():

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from sb3_ext import HMBSAC, MBSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
-from sb3_ext.hmbsac import mbsac
+from sb3_ext.hmbsac import learner, mbsac
 from sb3_ext.offpolicy import compiler, update
 from sb3_ext.offpolicy.compiler import UpdateRunner
 from tests.algorithms import tiny
@@ -106,6 +106,20 @@ tiny("mbsac", torch_compile=True).learn(20)
     assert result.stdout.strip() == "[]"
     assert result.stderr.count("so it runs eagerly") == 1
     assert "RuntimeError: torch_compile=True, but compiling failed" in result.stderr
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
+def test_the_update_in_one_function_is_the_update_in_two(env, monkeypatch):
+    def in_two(structure, weights, setting, agent, trajectory, real, noise):
+        leaves = [weight.detach().requires_grad_() for weight in weights.actor.weights]
+        parts = weights.critic.weights, weights.log_ent_coef.weights, setting, agent.using(leaves), trajectory, noise
+        loss, log_prob = learner.actor_objective(structure, *parts)
+        for_actor = list(th.autograd.grad(loss, leaves)), log_prob
+        return learner.apply_update(structure, weights, setting, agent, trajectory, real, noise, for_actor)[[0, 0, 1]]
+
+    whole = tiny("hmbsac", env, gradient_horizon=0).learn(20)
+    monkeypatch.setattr(learner, "whole_update", in_two)
+    assert_close(snapshot(whole), snapshot(tiny("hmbsac", env, gradient_horizon=0).learn(20)))
 
 
 def test_policy_delay():
