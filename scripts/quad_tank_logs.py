@@ -129,6 +129,7 @@ def overflows_in_training(model: HMBSAC) -> int:
 
 def online(folder: Path, seed: int) -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         model = continued(folder, seed).learn(2000)
     alarms = sum("drift" in str(warning.message) for warning in caught)
     return against(score(QuadTankPI)[0], model) | {
@@ -156,6 +157,7 @@ def drift(folder: Path, seed: int, with_buffer: bool = True) -> dict[str, Any]:
         model.replay_buffer.reset()
     figures: dict[str, Any] = {"retuned_pi_cost": round(baseline, 1), "before": against(baseline, model, **WORN)}
     with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         for n_steps in (300, 700):
             model.learn(n_steps, reset_num_timesteps=False)
             figures[f"after_{model.num_timesteps}"] = against(baseline, model, **WORN)

@@ -326,14 +326,18 @@ class MBSAC(CompiledSAC):
     def _has_limits(self) -> bool:
         return self.observation_limits is not None or self.constraint_fn is not None
 
+    def _n_known(self) -> int:
+        """The steps seen of the task as it is now. After a change they are scarce again, and each is worth more updates."""
+        return self._ledger.n_seen if self._regimes.is_settled else len(self._real_data())
+
     def _updates_due(self, n_steps: int) -> int:
         if self.gradient_steps is None:
-            return round(n_steps * defaults.updates_per_step(self._task_size(), self._ledger.n_seen))
+            return round(n_steps * defaults.updates_per_step(self._task_size(), self._n_known()))
         return super()._updates_due(n_steps)
 
     def _updates_ahead(self) -> float:
         if self.gradient_steps is None:
-            return defaults.updates_ahead(self._task_size(), self._ledger.n_seen, self._total_timesteps - self.num_timesteps)
+            return defaults.updates_ahead(self._task_size(), self._n_known(), self._total_timesteps - self.num_timesteps)
         return super()._updates_ahead()
 
     def _least_updates_to_compile(self) -> float:
