@@ -3,7 +3,8 @@
     python scripts/bench_model_based.py
 
 It compares a step with stock SAC's, an update with its own matrix products, and PyTorch's default threads with one
-thread while another program keeps a core busy. The rivals take turns, so that a slow moment falls on all of them alike.
+thread while another program keeps a core busy. On the heater, it compares a step with a history of 8 and one without. The
+rivals take turns, so that a slow moment falls on all of them alike.
 """
 
 import argparse
@@ -111,6 +112,12 @@ def main() -> None:
             busy.kill()
     # Linux counts in KiB.
     print(f"Peak memory, with SAC in the same process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
+
+    jobs = {}
+    for history in (8, 0):
+        heater = HMBSAC("MlpPolicy", "SB3Ext/Heater-v0", seed=0, torch_compile=True, learning_starts=PLENTY, history=history)
+        jobs[f"history={history}"] = steps(heater.learn(PLENTY + 10), 1)
+    compare("A step on the heater", jobs, STEPS, n_rounds)
 
 
 if __name__ == "__main__":

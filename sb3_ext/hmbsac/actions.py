@@ -69,6 +69,10 @@ class Levels(NamedTuple):
     def mode(self, mean: Tensor) -> Tensor:
         return self.nearest(mean.tanh())
 
+    def fed_back(self, state: Tensor) -> Tensor:
+        """The state as the actor takes it within a rollout."""
+        return state
+
     def through(self, function: Effect, state: Tensor, vector: Tensor) -> Tensor:
         """A learned function of states and actions, with a gradient toward both."""
         return function(state, vector)
@@ -135,6 +139,10 @@ class Choices(NamedTuple):
 
     def mode(self, mean: Tensor) -> Tensor:
         return self.nearest(mean)
+
+    def fed_back(self, state: Tensor) -> Tensor:
+        """A small change of the state changes no choice. The slope of a sharp policy's probabilities would only explode."""
+        return state.detach()
 
     def through(self, function: Effect, state: Tensor, vector: Tensor) -> Tensor:
         """The gradient toward each alternative is what the function gives for it.

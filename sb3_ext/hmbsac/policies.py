@@ -68,7 +68,7 @@ class Agent(NamedTuple):
         return th.cat([self.actions.noise(normal[..., : self.actions.size]), normal[..., self.actions.size :]], dim=-1)
 
     def __call__(self, state: Tensor, noise: Tensor) -> Decision:
-        mean, log_std = self.function(self.weights, self.features(state))[0].chunk(2, dim=-1)
+        mean, log_std = self.function(self.weights, self.features(self.actions.fed_back(state)))[0].chunk(2, dim=-1)
         n = self.actions.size
         action, log_prob = self.actions.sample(mean[:, :n], log_std[:, :n], noise[:, :n])
         action = _within_reach(self.actions, self.window, action, state)

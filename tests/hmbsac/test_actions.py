@@ -106,3 +106,11 @@ def test_what_choices_cannot_have_is_refused():
 def test_the_other_off_policy_algorithms_refuse_whole_numbers(name):
     with pytest.raises(ValueError, match="only supports real-valued actions"):
         tiny(name, Stepper(SPACES["whole"]))
+
+
+@pytest.mark.parametrize(("env", "is_fed_back"), [("Pendulum-v1", True), ("CartPole-v1", False)])
+def test_a_real_valued_action_has_a_gradient_toward_its_state_and_a_choice_has_none(env, is_fed_back):
+    agent = tiny("mbsac", env).learn(20)._rollouts(4).agent
+    state = th.randn(4, agent.window.size, requires_grad=True)
+    action = agent(state, agent.noise(th.randn(4, agent.actions.size))).action
+    assert (th.autograd.grad(action[:, 0].sum(), state, allow_unused=True)[0] is not None) == is_fed_back
