@@ -151,6 +151,11 @@ class ResumableManager(ExperimentManager):
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         own_callbacks = stock_extras.take_callbacks(hyperparams, ALGOS[self.algo])
+        if own_callbacks and self.optimize_hyperparameters:
+            raise ValueError(
+                "-optimize chooses the noise and one learning rate itself, so its trials would ignore this entry's noise_type,"
+                " actor_learning_rate or critic_learning_rate. Leave those out, or compare them with sb3-ext sweep."
+            )
         hyperparams, env_wrapper, callbacks, vec_env_wrapper = super()._preprocess_hyperparams(hyperparams)
         stock_extras.import_extractor(hyperparams)
         stock_extras.allow_random_goals(hyperparams)

@@ -150,6 +150,8 @@ def test_from_the_zoo(monkeypatch):
     ours, stock = (logged(next(Path(folder).glob("*/*"))) for folder in ("ours", "stock"))
     assert {"noise/action_distance", "noise/parameter_std"} <= ours.keys() & stock.keys()
     assert ours["train/critic_learning_rate"][0][1] == pytest.approx(0.004)
+    with pytest.raises(ValueError, match="its trials would ignore"):
+        sb3_ext("train", *common, "critic_learning_rate:0.004", "-optimize", "--n-trials", 1)
     with pytest.raises(ValueError, match="'pink_1' is no kind of noise"):
         sb3_ext("train", *common, "noise_type:'pink_1'")
     assert len(list(Path("logs/ddpg").iterdir())) == 2
