@@ -16,8 +16,8 @@ MIN_ROWS, MAX_ROWS, MAX_COLUMNS, ROWS_PER_COLUMN, MAX_RANDOM_FEATURES, N_FOLDS =
 # Errors are summed over this many steps. Those of a missing state then add up, and those of a sensor's noise cancel.
 SUMMED = 8
 # A past is worth having if, for some observation, it explains this share of the whole variance, and leaves at most this
-# share of the error: the first for past actions, the second for past observations. These must do more, since they tell a
-# small model of impacts and friction even where the observation is the whole state.
+# share of the error: the first for past actions alone, the second with past observations. These must do more, since they
+# tell a small model of impacts and friction even where the observation is the whole state.
 LEAST_GAIN, DEAD_TIME, HIDDEN_STATE = 0.1, 0.5, 0.15
 # A shorter window, or a model without some input, is as good if its error is no more than this factor and this share larger.
 AS_GOOD, NEGLIGIBLE = 1.15, 0.003
@@ -96,7 +96,9 @@ def is_unexplained(errors: Tensor, changes: Tensor) -> Tensor:
 
 
 def _gains(errors: Tensor, present: Tensor, remaining: float = DEAD_TIME) -> Tensor:
-    return (errors < remaining * present) & (errors < present.clamp(max=1) - LEAST_GAIN)
+    # An error above 1 is a failure of the fit, since a constant would do better.
+    present = present.clamp(max=1)
+    return (errors < remaining * present) & (errors < present - LEAST_GAIN)
 
 
 def _is_as_good(errors: Tensor, best: Tensor) -> bool:
@@ -146,11 +148,9 @@ def choose_window(data: Sequences, window: Window, is_judged: Tensor) -> Window:
     n_changes = next(k for k in at_least(window.n_changes) if _is_as_good(errors(k, n_actions)[gains], best))
     # A past also makes up for a regression's lack of power, so networks must confirm the gain.
     inputs = th.cat([states, actions], 1)
-    masks = th.stack([used(n_changes, n_actions), used(n_changes, window.n_actions), used(*window[2:])])[:, : inputs.shape[1]]
-    with_past, without_actions, without = share * network_errors(inputs[:, masks[0]], changes, masks[:, masks[0]])
-    is_confirmed = (
-        (_gains(with_past, th.minimum(without, without_actions)) | _gains(with_past, without, HIDDEN_STATE)) & gains
-    ).any()
+    masks = th.stack([used(n_changes, n_actions), used(window.n_changes, n_actions), used(*window[2:])])[:, : inputs.shape[1]]
+    with_past, with_actions, without = share * network_errors(inputs[:, masks[0]], changes, masks[:, masks[0]])
+    is_confirmed = ((_gains(with_actions, without) | _gains(with_past, without, HIDDEN_STATE)) & gains).any()
     return Window(n, window.action_size, n_changes, n_actions) if is_confirmed else window
 
 

@@ -62,6 +62,17 @@ def test_a_hidden_velocity_gets_past_observations_and_a_whole_state_gets_none():
     assert choose_window(sequences(blind), Window(2, 1), th.ones(2, dtype=th.bool)).n_changes > 0
 
 
+def test_an_integrating_plant_with_a_noisy_sensor_gets_its_past_actions():
+    rng, level, flow, readings, valves = np.random.default_rng(0), 0.0, 0.0, [], [0.0] * 3
+    for step in range(1501):
+        readings.append(level + rng.normal(0, 0.01))
+        valves.append(0.2 * (np.sin(7 * (step // 100)) - readings[-1]) + rng.normal(0, 0.3))
+        flow += 0.1 * (valves[-4] - flow)
+        level += 0.1 * flow
+    data = sequences(one_run(np.array(readings)[:, None], np.array(valves[3:-1])))
+    assert choose_window(data, Window(1, 1), th.ones(1, dtype=th.bool)).n_actions > 3
+
+
 def test_a_forecast_shows_the_dead_time_and_takes_the_past_and_the_setpoints_future(trained):
     rest, setpoints = (np.zeros((4, 2)), np.zeros((4, 1))), np.linspace(0.1, 0.4, 8)
     result = trained.simulate([0, 0], np.full((8, 1), 0.5), past=rest, exogenous=setpoints)
