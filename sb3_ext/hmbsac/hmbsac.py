@@ -90,6 +90,7 @@ class HMBSAC(MBSAC):
         shield: bool = True,
         real_trials: bool = True,
         start_focus: float = 1.0,
+        caution: float = 1.0,
         cliff_weights: bool = True,
         beta: ScheduleLike = 0.3,
         novelty_coef: float | Literal["auto"] = "auto",

@@ -112,7 +112,9 @@ def advance(
     outputs = plant.actions.through(lambda *step: model.mean(inputs(*step)), state, real_action)
     if plant.usual_noise is not None:
         noise_std = model(inputs(state, real_action)).aleatoric_std
-        obs_noise = obs_noise * th.where(units.target_std > 0, noise_std / plant.usual_noise, 1.0)[:, :-1]
+        factor = th.where(units.target_std > 0, noise_std / plant.usual_noise, 1.0)[:, :-1]
+        # The gradient toward the noise stays that toward the next observation.
+        obs_noise = obs_noise + (factor - 1) * obs_noise.detach()
     novelty = deviation = th.zeros_like(log_prob)
     if term is not None:
         outputs, deviations = term.apply(inputs(state, real_action), outputs, action[:, window.action_size :])
@@ -170,16 +172,14 @@ def unroll(
     states = [starts]
     actions: list[Tensor] = []
     figures: list[Tensor] = []
-    for step, model in enumerate(noise.models):
+    for step, (model, *step_noise) in enumerate(zip(noise.models, noise.action, noise.obs, strict=True)):
         share, state = carry[step - 1] if 0 < step <= len(carry) else 0, states[-1]
         if share == 0:
             # It asks for a gradient all the same, so that one compiled function serves every step.
             state = state.detach().requires_grad_(th.is_grad_enabled())
         elif share < 1:
             state = state.detach().lerp(state, share)
-        state, *others = simulator.run(
-            advance, simulator.plant, model, term, actor, state, noise.action[step], noise.obs[step]
-        )
+        state, *others = simulator.run(advance, simulator.plant, model, term, actor, state, *step_noise)
         if noise.jumps is not None:
             state = simulator.plant.window.correct(state, noise.jumps[step])
         for record, result in zip((states, actions, figures), (state, *others), strict=True):

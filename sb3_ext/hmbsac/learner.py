@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch as th
 from torch import Tensor
 
-from sb3_ext.hmbsac import losses
+from sb3_ext.hmbsac import caution, losses
 from sb3_ext.hmbsac.imagine import Trajectory
 from sb3_ext.hmbsac.policies import Agent
 from sb3_ext.offpolicy.adam import adam_step, limit_spikes
@@ -191,20 +191,29 @@ def update(
     trajectory: Trajectory,
     real: Trajectory | None,
     with_actor: bool,
+    doubt: caution.Doubt | None = None,
 ) -> Tensor:
     """One update from one trajectory, which has gradients toward the agent's weights.
 
     :param run: Calls a function with its arguments, eagerly or compiled.
     :param real: Real transitions for the critics, if they get any besides.
+    :param doubt: Its cost is taken off the rewards that the critics learn from.
     :return: The critic, actor and entropy coefficient losses; 0 for one that was not stepped.
     """
     noise = agent.noise(th.randn_like(trajectory.action[0]))
     if with_actor and setting.horizon == 0:
         return run(whole_update, structure, learner, setting, agent.using([]), trajectory.detach(), real, noise)
     actor_loss, for_actor = noise.new_zeros(()), None
-    if with_actor:
+    if with_actor or doubt is not None:
         parts = learner.critic.weights, learner.log_ent_coef.weights, setting, agent, trajectory, noise
-        actor_loss, log_prob = run(actor_objective, structure, *parts)
-        for_actor = list(th.autograd.grad(actor_loss, agent.weights)), log_prob
+        loss, log_prob = run(actor_objective, structure, *parts)
+        gradients = list(th.autograd.grad(loss, agent.weights if doubt is None else [*agent.weights, doubt.noise]))
+        if doubt is not None:
+            # The loss is a mean over the batch, in units of the values' spread.
+            spread = setting.value_scale[0]
+            costs = caution.costs(gradients.pop() * (len(noise) * spread), doubt.gaps, spread)
+            trajectory = trajectory._replace(reward=trajectory.reward.detach() - costs)
+        if with_actor:
+            actor_loss, for_actor = loss, (gradients, log_prob)
     losses = run(apply_update, structure, learner, setting, agent.using([]), trajectory.detach(), real, noise, for_actor)
     return th.stack([losses[0], actor_loss.detach(), losses[1]])

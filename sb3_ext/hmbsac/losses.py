@@ -44,11 +44,11 @@ def value_range(rewards: Tensor, survival: Tensor, gamma: float, reward_unit: Te
 
 
 def cliff_weights(losses: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    """Weights in (0, 1] with which no loss counts as much more than ``CLIFF`` typical values. Gains count in full.
+    """Weights in (0, 1] with which no loss counts as more than ``CLIFF`` typical values. All else counts in full.
 
     An ending may cost hundreds of times what a whole episode does. The few rows that meet one would drown all others, and
     the policy would never become precise.
 
     :param losses: In units of ``scale``, which is the spread of the values. ``shift`` is the typical value.
     """
-    return (1 + (losses.clamp(min=0) / CLIFF).square() / (1 + (shift / scale).square())).rsqrt()
+    return 1 / (losses / CLIFF * (1 + (shift / scale).square()).rsqrt()).clamp(min=1)

@@ -5,6 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -112,6 +113,7 @@ class MBSAC(CompiledSAC):
     :param shield: Where there are limits, look ahead in the model before each real action, and overrule an unsafe one.
     :param real_trials: Let real returns decide which actor ``predict`` uses. Otherwise it is the newest average.
     :param start_focus: How much more often rollouts start from well rewarded states and early in an episode. 0 is uniform.
+    :param caution: What it costs that two members of the ensemble disagree about the return, as a share of that gap.
     :param cliff_weights: Bound the weight of a loss far beyond a typical return, so that it does not drown all else.
     """
 
@@ -185,6 +187,7 @@ class MBSAC(CompiledSAC):
         shield: bool = True,
         real_trials: bool = True,
         start_focus: float = 1.0,
+        caution: float = 1.0,
         cliff_weights: bool = True,
     ) -> None:
         super().__init__(
@@ -244,6 +247,7 @@ class MBSAC(CompiledSAC):
         self.shield = shield
         self.real_trials = real_trials
         self.start_focus = start_focus
+        self.caution = caution
         self.cliff_weights = cliff_weights
         self._train_freq_by_rule = train_freq is None
         # Whether the policy began from logs or from a controller, and so stays near its data.
@@ -441,13 +445,16 @@ class MBSAC(CompiledSAC):
         if self._pessimism() > 0:
             cost = self._pessimism() * self.policy.reward_scaler.std[0]
             term = Pessimism(dynamics.whole(self._bfloat16), self.world_model.trusted, -cost)
+        members = dynamics.alternatives(self._bfloat16)
         return training.Rollouts(
             task.simulator()._replace(run=eagerly if self.model_type == "gp" else self._update_runner()),
             self.policy.agent(task.normalize, batch_size, term.n_rows if isinstance(term, Optimism) else 0, self._bfloat16),
-            [dynamics.whole(self._bfloat16)] if self.sampling == "ds" else dynamics.alternatives(self._bfloat16),
+            [dynamics.whole(self._bfloat16)] if self.sampling == "ds" else members,
             training_residuals(self.world_model) if dynamics.has_noise and self.aleatoric_noise is not False else None,
             term,
             task.penalty(),
+            members,
+            self.caution,
         )
 
     @contextmanager
@@ -571,7 +578,7 @@ class MBSAC(CompiledSAC):
                 assert self._starts is not None
                 rollouts, states, horizon = self._rollouts(batch_size), self._starts, self._horizon()
                 agent, length = rollouts.agent, max(horizon, self.rollout_n_steps)
-                imagined = lambda: rollouts(rollouts.draw_starts(states), length, horizon)  # noqa: E731
+                imagined = partial(rollouts.for_update, states, length, horizon)
             number = policy.value_shift.new_tensor
             # A learned entropy coefficient has no unit. A fixed one is in that of the reward, as in SAC.
             ent_unit = policy.reward_scaler.std[0] if structure.learn_ent_coef else number(normalize.reward_std)

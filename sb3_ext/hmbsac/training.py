@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch as th
 from torch import Tensor
 
-from sb3_ext.hmbsac import defaults, learner, starts
-from sb3_ext.hmbsac.imagine import Simulator, Trajectory, draw_noise, imagine
+from sb3_ext.hmbsac import caution, defaults, learner, starts
+from sb3_ext.hmbsac.imagine import Noise, Simulator, Trajectory, draw_noise, imagine
 from sb3_ext.hmbsac.limits import Penalty
 from sb3_ext.hmbsac.losses import value_range
 from sb3_ext.hmbsac.model.dynamics import Predictor
@@ -25,6 +25,7 @@ class Rollouts(NamedTuple):
 
     :param models: Each step is taken by one of these.
     :param residuals: The noise, if there is any.
+    :param members: Those whose disagreement about the return costs ``caution`` times itself.
     """
 
     simulator: Simulator
@@ -33,17 +34,30 @@ class Rollouts(NamedTuple):
     residuals: Residuals | None
     term: Term | None
     penalty: Penalty | None
+    members: list[Predictor]
+    caution: float
+
+    def _roll_out(self, states: Tensor, length: int, horizon: int, with_jumps: bool) -> tuple[Trajectory, Noise]:
+        noise = draw_noise(self.agent, self.models, self.residuals, length, with_jumps)
+        noise.obs.requires_grad_(th.is_grad_enabled())
+        trajectory = imagine(self.simulator, self.agent, states, noise, self.term, self.penalty, [1.0] * (horizon - 1))
+        return trajectory if horizon > 0 else trajectory.detach(), noise
 
     def __call__(self, states: Tensor, length: int, horizon: int = 0, with_jumps: bool = False) -> Trajectory:
         """With gradients through the first ``horizon`` steps."""
-        noise = draw_noise(self.agent, self.models, self.residuals, length, with_jumps)
-        trajectory = imagine(self.simulator, self.agent, states, noise, self.term, self.penalty, [1.0] * (horizon - 1))
-        return trajectory if horizon > 0 else trajectory.detach()
+        return self._roll_out(states, length, horizon, with_jumps)[0]
 
-    def draw_starts(self, states: list[Tensor]) -> Tensor:
-        """A batch, from each mode's own ``states``."""
-        n_optimistic = self.term.n_rows if isinstance(self.term, Optimism) else 0
-        return th.cat([starts.draw(states[-1], n_optimistic), starts.draw(states[0], len(self.agent.flags) - n_optimistic)])
+    def for_update(self, states: list[Tensor], length: int, horizon: int) -> tuple[Trajectory, caution.Doubt | None]:
+        """A batch, from each mode's own ``states``. Only the neutral mode is cautious."""
+        flags, n_optimistic = self.agent.flags, self.term.n_rows if isinstance(self.term, Optimism) else 0
+        first = th.cat([starts.draw(states[-1], n_optimistic), starts.draw(states[0], len(flags) - n_optimistic)])
+        trajectory, noise = self._roll_out(first, length, horizon, False)
+        if self.caution == 0 or horizon == 0 or len(self.members) < 2:
+            return trajectory, None
+        pair = [self.members[index] for index in th.randperm(len(self.members))[:2].tolist()]
+        steps = trajectory.states[:-1, n_optimistic:], trajectory.action[:, n_optimistic:, : self.agent.actions.size]
+        gaps = self.simulator.run(caution.gaps, *pair, self.simulator.plant.units, *(part.detach() for part in steps))
+        return trajectory, caution.Doubt(noise.obs, th.nn.functional.pad(self.caution * gaps, (0, 0, n_optimistic, 0)))
 
 
 @th.no_grad()
@@ -106,7 +120,7 @@ def train_agent(
     setting: learner.Setting,
     policy: MBSACPolicy,
     agent: Agent,
-    imagined: Callable[[], Trajectory] | None,
+    imagined: Callable[[], tuple[Trajectory, caution.Doubt | None]] | None,
     replay: Replay,
     with_actor: list[bool],
     n_updates: int,
@@ -121,7 +135,8 @@ def train_agent(
     # Always whole batches, weighted by their share, so that a schedule for that share compiles nothing anew.
     real = (Trajectory.of(steps, policy.output_dim) for steps in replay.batches(len(with_actor), len(agent.flags)))
     for count, flag in enumerate(with_actor, n_updates):
-        batches = imagined() if imagined else next(real), next(real) if is_mixed else None
-        losses.append(learner.update(run, structure, weights, setting, agent, *batches, flag))
+        trajectory, doubt = imagined() if imagined else (next(real), None)
+        batches = trajectory, next(real) if is_mixed else None
+        losses.append(learner.update(run, structure, weights, setting, agent, *batches, flag, doubt))
         th._foreach_lerp_(average, weights.actor.weights, defaults.averaging_rate(count))
     return th.stack(losses).sum(0).tolist()

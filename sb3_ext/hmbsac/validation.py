@@ -70,6 +70,7 @@ def check_settings(model: Any) -> None:
     require_booleans(model, "calibrate", "real_trials", "cliff_weights", "shield", *_given(model, "aleatoric_noise"))
     require_between("start_state_ratio", model.start_state_ratio, 0, 1)
     require_between("start_focus", model.start_focus, 0, math.inf)
+    require_between("caution", model.caution, 0, math.inf)
     require_between("holdout_ratio", model.holdout_ratio, 0.01, 0.5)
     check_schedule("real_ratio", model.real_ratio, 0, 1)
     check_schedule("rollout_length", model.rollout_length, 1)

@@ -10,10 +10,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
 
-from sb3_ext.hmbsac import defaults, starts, training
+from sb3_ext.hmbsac import caution, defaults, learner, starts, training
 from sb3_ext.hmbsac.imagine import Trajectory
 from sb3_ext.hmbsac.model.losses import Moments
 from sb3_ext.hmbsac.terms import MOST_NOVELTY
+from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.offpolicy.observations import Normalizer
 from tests.algorithms import tiny
 from tests.support import ToyEnv
@@ -114,7 +115,45 @@ def test_each_mode_starts_from_the_states_that_it_reached_itself():
     roll_out, model = rollouts("hmbsac")
     found = training.survey(roll_out, model.policy, th.zeros(8, 2), 3, starts.Focus(1, 0.9))
     assert [len(states) for states in found.states] == [6 * 3, 2 * 3]
-    assert th.equal(roll_out.draw_starts([th.zeros(5, 1), th.ones(5, 1)]), roll_out.agent.flags)
+    trajectory, _ = roll_out.for_update([th.zeros(5, 2), th.ones(5, 2)], 1, 1)
+    assert th.equal(trajectory.states[0, :, :1], roll_out.agent.flags)
+
+
+class Drifts(MovesByItsAction):
+    def mean(self, inputs):
+        return super().mean(inputs) + th.tensor([0.01, 0, 0])
+
+
+def costs_of_caution(monkeypatch, members, weight=1.0, with_actor=True):
+    """What the critics' rewards lack in one update of two steps, where the reward is 3 times the first coordinate."""
+    roll_out, model = rollouts("hmbsac", errors=[[0.05, 0, 0], [-0.05, 0, 0]], reward_fn=lambda _, __, obs: 3 * obs[:, 0])
+    trajectory, doubt = roll_out._replace(members=members, caution=weight).for_update([th.zeros(1, 2)] * 2, 2, 2)
+    structure, weights = model._learner()
+    th._foreach_zero_(weights.critic.weights)
+    seen = []
+    monkeypatch.setattr(learner, "apply_update", lambda *parts: seen.append(parts[4].reward) or th.zeros(2))
+    setting = learner.Setting(2, th.zeros(2), th.full((2,), 7.0), *th.tensor([0, 0.5, 0, 0]), False)
+    learner.update(eagerly, structure, weights, setting, roll_out.agent, trajectory, None, with_actor, doubt)
+    return trajectory.reward.detach() - seen[0]
+
+
+@pytest.mark.parametrize("with_actor", [True, False])
+def test_the_neutral_mode_pays_for_a_gap_between_members_what_it_means_for_the_return(monkeypatch, with_actor):
+    costs = costs_of_caution(monkeypatch, [MovesByItsAction(), Drifts()], 2.0, with_actor)
+    assert costs[:, :2].abs().max() == 0
+    assert costs[1, 2:].tolist() == pytest.approx([2 * 0.01 * 0.5 * 3] * 6, rel=1e-3)
+    # The first step's gap also moves the second step's reward, directly and through the actor.
+    assert costs[0, 2:].tolist() == pytest.approx([2 * 0.01 * (3 + 0.5 * 3)] * 6, rel=0.15)
+
+
+def test_noise_that_the_members_agree_on_costs_nothing(monkeypatch):
+    assert costs_of_caution(monkeypatch, [Drifts(), Drifts()]).abs().max() == 0
+    assert costs_of_caution(monkeypatch, [MovesByItsAction(), Drifts()], 0.0).abs().max() == 0
+
+
+def test_no_slope_makes_a_step_cost_more_than_the_spread_of_values():
+    slopes = th.tensor([[[1.0, -2]], [[1e30, 0]], [[th.nan, 0]]])
+    assert caution.costs(slopes, th.ones(3, 1, 2), th.tensor(5.0)).flatten().tolist() == [1, 5, 0]
 
 
 @pytest.mark.parametrize(("strength", "share"), [(0, 0.1), (1, 10 / 19)])

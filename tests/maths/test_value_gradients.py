@@ -104,7 +104,7 @@ def test_the_critics_target_ends_in_the_lowest_target_critic():
 def test_only_a_loss_far_beyond_a_typical_value_loses_weight(unit):
     shift, scale = th.tensor([400.0, 300]) * unit
     lost = th.tensor([-1e6, 0, 100, 1.5e6]) * unit / scale
-    assert losses.cliff_weights(lost, shift, scale).tolist() == pytest.approx([1, 1, 0.9912, 500 / 1e6], rel=1e-3)
+    assert losses.cliff_weights(lost, shift, scale).tolist() == pytest.approx([1, 1, 1, 500 / 1e6], rel=1e-3)
 
 
 @pytest.mark.parametrize("weighs_cliffs", [False, True])
