@@ -94,6 +94,11 @@ def next_novelty_gain(gain: float, novelty: float) -> float:
     return min(max(gain * math.exp(0.3 * shortfall), 1.0), MOST_NOVELTY_GAIN)
 
 
+def caution_share(n_transitions: int) -> float:
+    """While data is scarce the members disagree on all that is worth trying, and full caution would keep the agent idle."""
+    return min(n_transitions / (2 * SCARCE), 1.0) ** 2
+
+
 def absorbed_share(n_transitions: int) -> float:
     """How much of a change of the scales the networks' first layers make up for, after so much data.
 

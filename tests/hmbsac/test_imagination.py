@@ -151,6 +151,13 @@ def test_noise_that_the_members_agree_on_costs_nothing(monkeypatch):
     assert costs_of_caution(monkeypatch, [MovesByItsAction(), Drifts()], 0.0).abs().max() == 0
 
 
+@pytest.mark.parametrize(("n_steps", "expected"), [(200, 0.03), (1000, 0.75), (2000, 3), (10**6, 3)])
+def test_caution_sets_in_as_the_data_grows(n_steps, expected):
+    model = rollouts("mbsac", caution=3.0)[1]
+    model._ledger.n_seen = n_steps
+    assert model._rollouts(8).caution == pytest.approx(expected)
+
+
 def test_no_slope_makes_a_step_cost_more_than_the_spread_of_values():
     slopes = th.tensor([[[1.0, -2]], [[1e30, 0]], [[th.nan, 0]]])
     assert caution.costs(slopes, th.ones(3, 1, 2), th.tensor(5.0)).flatten().tolist() == [1, 5, 0]
