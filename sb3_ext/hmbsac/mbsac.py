@@ -454,7 +454,7 @@ class MBSAC(CompiledSAC):
             term,
             task.penalty(),
             members,
-            self.caution * defaults.caution_share(self._ledger.n_seen),
+            self.caution * defaults.caution_share(self._n_known()),
         )
 
     @contextmanager
