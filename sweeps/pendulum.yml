@@ -1,6 +1,6 @@
 algos: [hmbsac]
 envs: [Pendulum-v1]
-seeds: [0, 1, 2]
+seeds: [16, 17, 18]
 eval_freq: 100
 eval_episodes: 20
 n_eval_envs: 20
