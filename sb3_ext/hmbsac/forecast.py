@@ -1,7 +1,6 @@
 """Asks the learned model what would happen: under given actions, or under any policy."""
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +19,8 @@ from sb3_ext.hmbsac.terms import Optimism
 # How often η is improved for each bound, and the share of the gradient that passes each step back. The actions are held
 # fixed for that gradient, so it has to fade as a controller's corrections would make an error fade.
 N_ETA_ROUNDS, GRADIENT_CARRY = 2, 0.8
+# The parts that the record of real errors is cut into at the least, to judge how much an estimate owes to its luck.
+LEAST_GROUPS = 5
 # The particles that are run at once, and those for each held-out stretch.
 CHUNK, CALIBRATION_PARTICLES = 256, 40
 # The noise is widened until this band holds as much of the held-out data, by this factor at most.
@@ -90,6 +91,13 @@ def band_widening(particles: Tensor, actual: Tensor) -> Tensor:
     return needed.flatten(0, -2).nanquantile(BAND, dim=0).nan_to_num(1.0)
 
 
+def standard_error(values: Tensor, groups: Tensor) -> float:
+    """Of the mean of (n,) values, where those with the same number in ``groups`` may owe much to the same luck."""
+    deviations = values - values.mean()
+    sums = deviations.new_zeros(int(groups.max()) + 1).index_add(0, groups, deviations)
+    return float(th.maximum(sums.norm(), deviations.norm())) / len(values)
+
+
 class Forecaster:
     """Each particle keeps one member of the ensemble, and meets the errors of one stretch of real steps.
 
@@ -129,12 +137,15 @@ class Forecaster:
             doubts.append("An action hardly varies for reasons of its own in the data, so its effect cannot be told apart.")
         return doubts
 
-    def noise(self, n_steps: int, n: int, known: Tensor | None = None) -> Noise:
+    def _first_rows(self, n: int) -> Tensor:
+        """Where the particles' stretches begin: evenly spread, so that they see each real disturbance about equally often."""
+        first = ((th.arange(n) + th.rand((), generator=self.generator)) * len(self.world.errors) / n).long()
+        return first[th.randperm(n, generator=self.generator)].to(self.widening.device)
+
+    def noise(self, n_steps: int, n: int, known: Tensor | None = None, first: Tensor | None = None) -> Noise:
         """:param known: Next observations that are known, with NaN for the others."""
         world, generator, device = self.world, self.generator, self.widening.device
-        # Evenly spread, so that together they see each real disturbance about equally often.
-        first = ((th.arange(n) + th.rand((), generator=generator)) * len(world.errors) / n).long()
-        errors, jumps = world.residuals.stretches(first[th.randperm(n, generator=generator)].to(device), n_steps)
+        errors, jumps = world.residuals.stretches(self._first_rows(n) if first is None else first, n_steps)
         return Noise(
             [world.dynamics.particles(n, generator)] * n_steps,
             errors[..., :0],
@@ -177,9 +188,10 @@ class Forecaster:
         return result
 
     def _returns(self, starts: Tensor, make_plan: Callable[[int], Plan], discounts: Tensor, beta: float) -> tuple[Tensor, ...]:
-        """Each particle's low, plain and high return, its share of novel steps, and the limits that it broke."""
-        world, n_steps = self.world, len(discounts)
-        noise, reach = self.noise(n_steps, len(starts)), beta * world.temperature * F.pad(self.widening, (0, 1), value=1.0)
+        """Each particle's low, plain and high return, its share of novel steps, its broken limits and its first row."""
+        world, n_steps, first = self.world, len(discounts), self._first_rows(len(starts))
+        noise = self.noise(n_steps, len(starts), first=first)
+        reach = beta * world.temperature * F.pad(self.widening, (0, 1), value=1.0)
 
         def run(etas: Tensor, direction: float) -> tuple[Trajectory, Tensor, Tensor]:
             term = Optimism(world.dynamics.whole(), world.trusted, reach.new_zeros(()), len(starts), reach, direction)
@@ -204,7 +216,7 @@ class Forecaster:
                 _, returns, slopes = run(direction * slopes.sign(), direction)
                 best = th.maximum(best, direction * returns)
             bounds.append(direction * (best + unknown[direction]))
-        return bounds[0], plain, bounds[1], (novelty > 0).float().mean(0), broken
+        return bounds[0], plain, bounds[1], (novelty > 0).float().mean(0), broken, first
 
     def estimate_return(
         self, starts: Tensor, make_plan: Callable[[int], Plan], n_steps: int, beta: float, gamma: float
@@ -212,15 +224,17 @@ class Forecaster:
         """HAMBO (Rothfuss et al. 2023): η moves each step within β epistemic deviations, to lower the return and to raise it.
 
         The policy may have no gradient, so η is found for each particle and step, from the model's gradient alone. Each
-        bound also allows for two standard errors of the particles' mean.
+        bound also allows for two standard errors of the particles' mean. Those that replay the same real steps share their
+        luck, so more particles cannot make up for a short record.
 
         :param make_plan: Gives the policy for so many particles, as at the start of an episode.
         """
         discounts = gamma ** th.arange(n_steps, device=starts.device, dtype=th.float32)
         with th.enable_grad():
             chunks = [self._returns(chunk, make_plan, discounts, beta) for chunk in starts.split(CHUNK)]
-        low, plain, high, novel, broken = (th.cat(parts) for parts in zip(*chunks, strict=True))
-        errors = [2 * float(bound.std(correction=0)) / math.sqrt(len(bound)) for bound in (low, high)]
+        low, plain, high, novel, broken, first = (th.cat(parts) for parts in zip(*chunks, strict=True))
+        groups = first // max(min(2 * n_steps, len(self.world.errors) // LEAST_GROUPS), 1)
+        errors = [2 * standard_error(bound, groups) for bound in (low, high)]
         result = ReturnEstimate(float(low.mean()) - errors[0], float(plain.mean()), float(high.mean()) + errors[1])
         self._annotate(result, float(novel.mean()), broken)
         return result

@@ -14,7 +14,7 @@ from sb3_ext import HMBSAC, MBSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.export import export_onnx
 from sb3_ext.hmbsac import views
-from sb3_ext.hmbsac.forecast import band_widening
+from sb3_ext.hmbsac.forecast import band_widening, standard_error
 from sb3_ext.hmbsac.history import Window
 from sb3_ext.hmbsac.identification import choose_window, find_roles
 from sb3_ext.hmbsac.replay import Sequences, ages_of
@@ -117,6 +117,12 @@ def test_the_bounds_hold_a_stable_and_an_unstable_loop(trained, gain):
 def test_bands_are_widened_until_they_hold_the_held_out_data():
     particles, actual = th.randn(3000, 200, 3), th.randn(3000, 3) * th.tensor([1, 3, th.nan])
     assert band_widening(particles, actual).tolist() == pytest.approx([1, 3, 1], rel=0.08)
+
+
+def test_particles_that_share_their_luck_do_not_shrink_the_standard_error():
+    luck, groups = th.tensor([1.0, -1, 1, -1]).repeat_interleave(25), th.arange(100) // 25
+    assert standard_error(luck, groups) == pytest.approx(1 / 2)
+    assert standard_error(luck, th.arange(100) % 25) == standard_error(luck, th.arange(100)) == pytest.approx(1 / 10)
 
 
 def roles(column, effect=0.0, declared=False):
