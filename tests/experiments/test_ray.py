@@ -79,6 +79,7 @@ class Stop(BaseCallback):
 """
 
 
+@pytest.mark.slow
 def test_a_lost_workers_job_resumes_and_a_stopped_sweep_saves_its_job(ray_address):
     write(SWEEP + "variants: {lost: {hyperparams: {callback: tests.experiments.test_ray.KillsItsRayWorker}}, plain: }")
     assert python("-m", "sb3_ext.cli", "sweep", "sweep.yml", "--ray", ray_address).stdout.count("done") == 2
