@@ -1,6 +1,6 @@
 # Needs the benchmarks extra.
 algos: [hmbsac]
-envs: [dm_control/finger-spin-v0, dm_control/walker-walk-v0]
+envs: [dm_control/finger-spin-v0]
 gym_packages: [shimmy]
 seeds: [10, 11, 12]
 eval_freq: 3000

@@ -211,7 +211,7 @@ def update(
         if doubt is not None:
             # The loss is a mean over the batch, in units of the values' spread.
             spread = setting.value_scale[0]
-            costs = caution.costs(gradients.pop() * (len(noise) * spread), doubt.gaps, spread)
+            costs = caution.costs(gradients.pop() * (len(noise) * spread), doubt, spread)
             trajectory = trajectory._replace(reward=trajectory.reward.detach() - costs)
         if with_actor:
             actor_loss, for_actor = loss, (gradients, log_prob)

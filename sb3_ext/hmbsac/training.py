@@ -57,7 +57,8 @@ class Rollouts(NamedTuple):
         pair = [self.members[index] for index in th.randperm(len(self.members))[:2].tolist()]
         steps = trajectory.states[:-1, n_optimistic:], trajectory.action[:, n_optimistic:, : self.agent.actions.size]
         gaps = self.simulator.run(caution.gaps, *pair, self.simulator.plant.units, *(part.detach() for part in steps))
-        return trajectory, caution.Doubt(noise.obs, th.nn.functional.pad(self.caution * gaps, (0, 0, n_optimistic, 0)))
+        budget = caution.budget(trajectory.reward[:, n_optimistic:].detach(), self.simulator.plant.units.code.low)
+        return trajectory, caution.Doubt(noise.obs, th.nn.functional.pad(self.caution * gaps, (0, 0, n_optimistic, 0)), budget)
 
 
 @th.no_grad()

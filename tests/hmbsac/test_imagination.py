@@ -160,7 +160,14 @@ def test_caution_sets_in_as_the_data_grows(n_steps, expected):
 
 def test_no_slope_makes_a_step_cost_more_than_the_spread_of_values():
     slopes = th.tensor([[[1.0, -2]], [[1e30, 0]], [[th.nan, 0]]])
-    assert caution.costs(slopes, th.ones(3, 1, 2), th.tensor(5.0)).flatten().tolist() == [1, 5, 0]
+    doubt = caution.Doubt(None, th.ones(3, 1, 2), th.tensor(100.0))
+    assert caution.costs(slopes, doubt, th.tensor(5.0)).flatten().tolist() == [1, 5, 0]
+
+
+@pytest.mark.parametrize(("rewards", "expected"), [([-1.0, 3], [0.5, 1.5]), ([-1.0, -1], [0, 0])])
+def test_doubts_take_no_more_than_half_of_what_is_earned_above_the_lowest_reward(rewards, expected):
+    doubt = caution.Doubt(None, th.ones(2, 1, 1), caution.budget(th.tensor(rewards), th.tensor(-1.0)))
+    assert caution.costs(th.tensor([[[10.0]], [[30.0]]]), doubt, th.tensor(99.0)).flatten().tolist() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("strength", "share"), [(0, 0.1), (1, 10 / 19)])
