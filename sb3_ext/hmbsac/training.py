@@ -7,6 +7,7 @@ import torch as th
 from torch import Tensor
 
 from sb3_ext.hmbsac import caution, defaults, learner, starts
+from sb3_ext.hmbsac.caution import Doubt
 from sb3_ext.hmbsac.imagine import Noise, Simulator, Trajectory, draw_noise, imagine
 from sb3_ext.hmbsac.limits import Penalty
 from sb3_ext.hmbsac.losses import value_range
@@ -47,7 +48,7 @@ class Rollouts(NamedTuple):
         """With gradients through the first ``horizon`` steps."""
         return self._roll_out(states, length, horizon, with_jumps)[0]
 
-    def for_update(self, states: list[Tensor], length: int, horizon: int) -> tuple[Trajectory, caution.Doubt | None]:
+    def for_update(self, states: list[Tensor], length: int, horizon: int) -> tuple[Trajectory, Doubt | None]:
         """A batch, from each mode's own ``states``. Only the neutral mode is cautious."""
         flags, n_optimistic = self.agent.flags, self.term.n_rows if isinstance(self.term, Optimism) else 0
         first = th.cat([starts.draw(states[-1], n_optimistic), starts.draw(states[0], len(flags) - n_optimistic)])
@@ -58,7 +59,7 @@ class Rollouts(NamedTuple):
         steps = trajectory.states[:-1, n_optimistic:], trajectory.action[:, n_optimistic:, : self.agent.actions.size]
         gaps = self.simulator.run(caution.gaps, *pair, self.simulator.plant.units, *(part.detach() for part in steps))
         budget = caution.budget(trajectory.reward[:, n_optimistic:].detach(), self.simulator.plant.units.code.low)
-        return trajectory, caution.Doubt(noise.obs, th.nn.functional.pad(self.caution * gaps, (0, 0, n_optimistic, 0)), budget)
+        return trajectory, Doubt(noise.obs, th.nn.functional.pad(self.caution * gaps, (0, 0, n_optimistic, 0)), budget)
 
 
 @th.no_grad()
@@ -121,7 +122,7 @@ def train_agent(
     setting: learner.Setting,
     policy: MBSACPolicy,
     agent: Agent,
-    imagined: Callable[[], tuple[Trajectory, caution.Doubt | None]] | None,
+    imagined: Callable[[], tuple[Trajectory, Doubt | None]] | None,
     replay: Replay,
     with_actor: list[bool],
     n_updates: int,
