@@ -63,7 +63,7 @@ def test_choices_are_drawn_by_their_probabilities_and_have_their_gradient():
 def test_each_kind_is_learned_forecast_and_taken_in_the_users_own_loop(name):
     env = Stepper(SPACES[name])
     settings = dict(learning_starts=98, gradient_steps=200, learning_rate=0.01, model_learning_rate=0.03, gamma=0.5)
-    tiny("hmbsac", env, model_gradient_steps=100, model_batch_size=32, history=0, **settings).learn(100).save("model")
+    tiny("hmbsac", env, model_gradient_steps=300, model_batch_size=32, history=0, **settings).learn(100).save("model")
     model, sums = HMBSAC.load("model"), [np.sum(action) for action in env.seen]
     up, down = (model.predict([start], deterministic=True)[0] for start in (-3, 3))
     assert (np.sum(up), np.sum(down)) == (max(sums), min(sums)) and env.action_space.contains(up)
