@@ -67,8 +67,8 @@ def draw_curves(results: list[Result], statistic: str, metric: str, path: Path) 
     """A panel per environment: the statistic over seeds, inside their range or its interval."""
     groups = grouped(results)
     colours = {label: f"C{i}" for i, label in enumerate(sorted({result.label for result in results}))}
-    n_columns = math.ceil(len(groups) / math.ceil(len(groups) / 3))
-    n_rows = math.ceil(len(groups) / n_columns)
+    n_rows = math.ceil(len(groups) / 3)
+    n_columns = math.ceil(len(groups) / n_rows)
     figure = Figure((max(5.2 * n_columns, 6.5), 3.8 * n_rows), layout="constrained")
     for index, (env, labels) in enumerate(groups.items(), start=1):
         axes = figure.add_subplot(n_rows, n_columns, index)
