@@ -95,7 +95,7 @@ class Acting:
         if penalty is None or task.world.n_fits == 0:
             # A policy whose limits are new, and cannot be judged yet, leaves the plant to the backup.
             return backups if backups is not None and is_trained else wanted
-        actions = shield.guard(task, penalty, states, wanted, self.backup, backups)
+        actions = shield.guard(task, penalty, states, wanted, self.backup, backups, is_trained)
         self.n_guarded += len(states)
         self.n_overruled += int((actions != wanted).any(1).sum())
         return actions

@@ -118,13 +118,21 @@ class Backup:
 
 
 def guard(
-    task: Task, penalty: Penalty, states: Tensor, wanted: Tensor, backup: Backup | None, backups: Tensor | None
+    task: Task,
+    penalty: Penalty,
+    states: Tensor,
+    wanted: Tensor,
+    backup: Backup | None,
+    backups: Tensor | None,
+    is_trained: bool,
 ) -> Tensor:
     """The (environments, dim(a)) vectors to apply. A candidate is followed by the backup's actions.
 
-    Without a backup, it is followed by the policy's or is held, whichever is safer.
+    Without a backup, it is followed by the policy's or is held, whichever is safer. A backup may overshoot too, so where its
+    own action is not safe, the nearest to it that is safe to hold takes its place, if there is one.
 
     :param backups: What the backup would do now.
+    :param is_trained: Whether the warm-up is over. Until then the model knows too little to overrule the backup.
     """
     policy, simulator = task.policy, task.simulator()
 
@@ -135,19 +143,25 @@ def guard(
             bank = backup.continuations(env, policy.unscale_action(policy.to_stored(first)))
             return lambda step, rows: policy.within_reach(policy.to_vectors(bank(task.raw(rows))), rows)
 
+        def if_held(first: Tensor) -> Tensor:
+            return excess(simulator, penalty, state, first, lambda held: lambda step, rows: held)
+
         def judge(first: Tensor) -> Tensor:
             found = excess(simulator, penalty, state, first, then)
-            if backup is None and found.any():
-                return found.minimum(excess(simulator, penalty, state, first, lambda held: lambda step, rows: held))
-            return found
+            return found.minimum(if_held(first)) if backup is None and found.any() else found
+
+        def moves(start: Tensor, end: Tensor | None) -> Tensor:
+            others = alternatives(policy.actions, start, end)
+            return policy.within_reach(others, state.expand(len(others), -1))
 
         def toward(fallback: Tensor | None) -> Tensor:
-            others = alternatives(policy.actions, wanted[env], fallback)
-            return choose(judge, wanted[env], policy.within_reach(others, state.expand(len(others), -1)), fallback)
+            return choose(judge, wanted[env], moves(wanted[env], fallback), fallback)
 
         state = states[env, None]
         if backups is not None:
-            return toward(backups[env])
+            best = toward(own := backups[env])
+            overshoots = is_trained and best is own and judge(own[None]) > 0
+            return choose(if_held, own, moves(own, None), own) if overshoots else best
         # The moves toward the ends are coarse, so the best of them stands in for a backup's action.
         best = toward(None)
         return best if th.equal(best, wanted[env]) else toward(best)

@@ -1,6 +1,7 @@
 """Limits, the cost of nearing them, the shield and its backup controller."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -95,6 +96,16 @@ def test_the_shield_keeps_the_limit_under_a_policy_that_would_break_it(trained, 
 def test_the_nearest_safe_action_is_taken_then_the_backups_then_the_safest(most, backup, chosen):
     others, backup = th.tensor([[-0.5], [0.25], [0.0]]), backup and th.tensor([backup])
     assert shield.choose(lambda first: (first[:, 0] - most).clamp(min=0), th.tensor([0.5]), others, backup) == chosen
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_backup_that_would_break_the_limit_is_overruled_once_the_warm_up_is_over(trained, is_trained):
+    trained.save("model", with_steps=True)
+    model = MBSAC.load("model", gradient_steps=0, backup_policy=lambda obs: np.float32([320]))
+    guard = shield.guard
+    with patch.object(shield, "guard", lambda *arguments: guard(*arguments[:-1], is_trained)):
+        drive(model, Cool(), 10)
+    assert (model.replay_buffer.next_observations[600:610].max() < LIMIT) == is_trained
 
 
 class Tracking(PI):
