@@ -1,11 +1,12 @@
 """One bad reading, in demonstrations and in each algorithm that keeps scales by itself."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium.spaces import Box
 
-from sb3_ext import BC, DAC, GAIL, Feudal, MetricRL, OptionPPO
+from sb3_ext import BC, DAC, GAIL, Feudal, MetricRL, OptionCritic, OptionPPO
 from sb3_ext.common.spaces import SpacesOnly
 from sb3_ext.demonstrations import load_demonstrations
 from sb3_ext.onpolicy.units import ScaledFlatten
@@ -89,8 +90,6 @@ def scales(model):
         found.append((model.policy.obs_scaler.mean, model.policy.obs_scaler.std))
     if isinstance(model, DAC | GAIL):
         found.append((model.discriminator.mean, model.discriminator.std))
-    if isinstance(model, MetricRL):
-        found.append((found[0][0], model.policy.distance_scale))
     return np.array([[th.ravel(each)[0].item() for each in pair] for pair in found])
 
 
@@ -107,12 +106,26 @@ def test_a_spike_is_reported_and_does_not_set_the_scales(algorithm):
         assert_near(agent(algorithm, plant, **given).learn(30), 300)
 
 
+def test_option_critic_scales_its_observations_and_its_targets():
+    plant = gym.wrappers.DiscretizeAction(Plant(), 2)
+    model = OptionCritic("MlpPolicy", plant, learning_starts=0, train_freq=30).learn(30)
+    assert len(scales(model)) == 2
+    assert_near(model, 300)
+
+
 @pytest.mark.parametrize("algorithm", [OptionPPO, MetricRL])
 def test_a_lasting_move_is_followed_there_and_back_and_a_spike_is_not(algorithm):
     model = agent(algorithm, Plant(lambda step: (9000 * (step == 40) + 200 * (65 < step < 95), 0)))
     for message, n_steps, level in (("A reading of 930", 60, 300), ("moved", 30, 500), ("moved", 30, 300)):
         with pytest.warns(UserWarning, match=message):
             assert_near(model.learn(n_steps, reset_num_timesteps=False), level)
+
+
+@pytest.mark.filterwarnings("ignore:A reading of 930")
+@pytest.mark.parametrize("step", [7, 40])
+def test_a_spike_does_not_widen_the_reach_of_metricrls_rules(step):
+    model = agent(MetricRL, Plant(lambda now: (9000 * (now == step), 0))).learn(90)
+    assert model.policy.distance_scale.item() == pytest.approx(0.7, abs=0.2)
 
 
 @pytest.mark.parametrize("algorithm", [GAIL, DAC, BC])

@@ -77,6 +77,11 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str], owner: str) -> No
             raise ValueError(f"{owner} has no {name!r}. {advice}")
 
 
+def steps_per_env(given: Any, env: object, total: int, least: int = 1) -> Any:
+    """The steps of each environment in a rollout. Unless they are given, all together take about ``total``."""
+    return max(total // getattr(env, "num_envs", 1), least) if given is None else given
+
+
 def require_count(name: str, value: Any, minimum: int = 1) -> None:
     """Raise unless ``value`` is an integer of at least ``minimum``."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < minimum:

@@ -32,19 +32,19 @@ N_PROBES, RENEWAL = 256, 0.05
 TRIAL_MARGIN, WINNING_MARGIN = 1, 2
 
 
-def _actor(policy: Any) -> list[Tensor]:
+def actor_weights(policy: Any) -> list[Tensor]:
     if isinstance(policy, ActorCriticPolicy):
         return [weight for name, weight in policy.named_parameters() if "value_net" not in name and not name.startswith("vf_")]
     return [weight for name, weight in policy.named_parameters() if name.startswith(("actor.", "average_actor."))]
 
 
 def _read(policy: Any) -> list[np.ndarray]:
-    return [weight.detach().cpu().numpy().copy() for weight in _actor(policy)]
+    return [weight.detach().cpu().numpy().copy() for weight in actor_weights(policy)]
 
 
 @th.no_grad()
 def _write(policy: Any, weights: Iterable[Any]) -> None:
-    for weight, given in zip(_actor(policy), weights, strict=True):
+    for weight, given in zip(actor_weights(policy), weights, strict=True):
         weight.copy_(th.as_tensor(given))
 
 
@@ -92,7 +92,7 @@ class CloneGuard(BaseCallback):
 
     def _show_chosen(self) -> None:
         self.state["learner"] = _read(self.model.policy)
-        _write(self.model.policy, _actor(self._chosen))
+        _write(self.model.policy, actor_weights(self._chosen))
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
         self._show_chosen()
@@ -182,7 +182,7 @@ class CloneGuard(BaseCallback):
             distance = ((_decisions(policy, obs) - chosen) / chosen.new_tensor(state["unit"])).square().mean().sqrt().item()
             distance = distance if workers is None else workers.leaders(distance)
             share = state["radius"] / distance if distance > state["radius"] else 1.0
-            for weight, target in zip(_actor(policy), _actor(self._chosen), strict=True):
+            for weight, target in zip(actor_weights(policy), actor_weights(self._chosen), strict=True):
                 weight.lerp_(target, 1 - share)
         state["reached"] = share * distance
 

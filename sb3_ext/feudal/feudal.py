@@ -9,8 +9,9 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 
-from sb3_ext.common.arguments import arguments_for, require_between, require_integers
+from sb3_ext.common.arguments import arguments_for, require_between, require_integers, steps_per_env
 from sb3_ext.common.losses import advantages, approximate_kl
+from sb3_ext.common.reward_unit import totals_of_old_model
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts
@@ -42,6 +43,7 @@ class Feudal(StatefulPPO):
     :param manager_gae_lambda: The manager's ``gae_lambda``. "auto" decays over ``horizon`` steps as the worker's does over
         one.
     :param goal_change_coef: What the manager pays for the square of the change that its update makes to the worker's outputs.
+    :param n_steps: By default 256 over all environments, but at least 64 and ``horizon`` in each.
     :param batch_size: A minibatch is as many whole environments' ``n_steps`` as fit in it, and at least one.
     """
 
@@ -63,15 +65,15 @@ class Feudal(StatefulPPO):
         manager_gamma: float = 0.99,
         manager_gae_lambda: float | Literal["auto"] = "auto",
         goal_change_coef: float = 5.0,
-        learning_rate: ScheduleLike = 1e-3,
-        n_steps: int = 256,
+        learning_rate: ScheduleLike = "lin_0.002_0.0002",
+        n_steps: int | None = None,
         batch_size: int = 256,
-        n_epochs: int = 10,
-        gamma: float = 0.98,
+        n_epochs: int = 4,
+        gamma: float = 0.985,
         gae_lambda: float = 0.95,
         clip_range: ScheduleLike = 0.2,
         normalize_advantage: bool = True,
-        ent_coef: float = 0.0,
+        ent_coef: float = 0.005,
         vf_coef: float = 0.5,
         max_grad_norm: float = 0.5,
         target_kl: float | None = 0.02,
@@ -89,6 +91,7 @@ class Feudal(StatefulPPO):
         self.manager_gamma = manager_gamma
         self.manager_gae_lambda = manager_gae_lambda
         self.goal_change_coef = goal_change_coef
+        n_steps = steps_per_env(n_steps, env, 256, max(64, horizon))
         super().__init__(**arguments_for(StatefulPPO, locals()))
 
     def _check_settings(self) -> None:
@@ -110,6 +113,7 @@ class Feudal(StatefulPPO):
     @classmethod
     def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
         changes = super()._migrate(path, saved) | {"policy_kwargs": migrate.present_arguments(saved["policy_kwargs"])}
+        changes |= totals_of_old_model(saved)
         if saved.get("manager_gae_lambda", "auto") is None:
             changes["manager_gae_lambda"] = saved["gae_lambda"]
         return changes
@@ -119,7 +123,7 @@ class Feudal(StatefulPPO):
         if not isinstance(load_path_or_dict, dict):
             load_path_or_dict = load_from_zip_file(load_path_or_dict, load_data=False, device=device)[1]
         saved: dict[str, Any] = dict(load_path_or_dict)
-        if migrate.has_old_critics(weights := saved.get("policy", {}), self.policy):
+        if migrate.is_old(weights := saved.get("policy", {}), self.policy):
             saved["policy"] = migrate.present_weights(weights, self.policy)
             if "policy.optimizer" in saved:
                 saved["policy.optimizer"] = migrate.present_optimizer(saved["policy.optimizer"], weights, self.policy)
@@ -129,7 +133,7 @@ class Feudal(StatefulPPO):
         return self.gae_lambda ** (1 / self.horizon) if self.manager_gae_lambda == "auto" else self.manager_gae_lambda
 
     def train(self) -> None:
-        targets = self._targets(self._rollout)
+        targets = self._targets(self._in_return_units(self._rollout))
         scale = self._step_scale(targets.worker_advantage)
         self._optimize(self._whole_sequences, lambda envs: self._losses(self._rollout, targets, envs), scale)
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from sb3_ext.common.arguments import require_between, require_integers
 from sb3_ext.feudal import losses, migrate
-from sb3_ext.onpolicy.recurrence import advance, unroll
+from sb3_ext.onpolicy.recurrence import advance, lasting_lstm, unroll, with_start_flag
 from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, Step
 
 SelfPolicy = TypeVar("SelfPolicy", bound="FeudalPolicy")
@@ -58,6 +58,7 @@ class FeudalPolicy(StatefulPolicy):
     :param embedding_dim: k: the size of the goals' embedding, through which alone the worker acts.
     :param lstm_hidden_size: The size of the worker's LSTM, and of the encoding that both levels share.
     :param random_goal_prob: The chance that a goal is replaced by a random one, unless acting deterministically.
+    :param memory_span: The steps that the slowest cells of each LSTM remember before any training.
     """
 
     def __init__(
@@ -71,24 +72,25 @@ class FeudalPolicy(StatefulPolicy):
         lstm_hidden_size: int = 64,
         random_goal_prob: float = 0.02,
         log_std_init: float = 0.0,
+        memory_span: int = 10_000,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("net_arch", [64])
         super().__init__(observation_space, action_space, **kwargs)
         self.horizon, self.goal_dim, self.embedding_dim = horizon, goal_dim, embedding_dim
-        self.lstm_hidden_size, self.random_goal_prob = lstm_hidden_size, random_goal_prob
-        sizes = ("horizon", "goal_dim", "embedding_dim", "lstm_hidden_size")
+        self.lstm_hidden_size, self.random_goal_prob, self.memory_span = lstm_hidden_size, random_goal_prob, memory_span
+        sizes = ("horizon", "goal_dim", "embedding_dim", "lstm_hidden_size", "memory_span")
         require_integers(self, 1, *sizes)
         require_between("random_goal_prob", random_goal_prob, 0, 1)
         n_features, width = self.features_extractor.features_dim, lstm_hidden_size
         self.encoder = nn.Sequential(self._mlp(n_features, width, 2**0.5), self.activation_fn())
         self.manager_space = nn.Sequential(self._mlp(width, goal_dim, 2**0.5, []), nn.ReLU())
-        self.manager_lstm = nn.LSTM(goal_dim, goal_dim)
+        self.manager_lstm = lasting_lstm(goal_dim, goal_dim, memory_span / horizon)
         # Without the LSTMs beneath them, the critics need a layer more of their own.
         critic_arch = [*self.net_arch, width]
         # The critics start at 0, or both levels would chase their noise until the first sparse reward.
         self.manager_critic = self._mlp(n_features, 1, 0, critic_arch)
-        self.worker_lstm = nn.LSTM(width, width)
+        self.worker_lstm = lasting_lstm(width, width, memory_span)
         self.action_embeddings = self._mlp(width, self.n_action_parameters * embedding_dim, 0.1, [])
         self.goal_embedding = nn.Linear(goal_dim, embedding_dim, bias=False)
         nn.init.orthogonal_(self.goal_embedding.weight)
@@ -126,7 +128,9 @@ class FeudalPolicy(StatefulPolicy):
         features = self.features(obs)
         encoded = self.encoder(features)
         latent = self.manager_space(encoded)
-        hidden, cell = advance(self.manager_lstm, latent, last.manager_hidden[:, 0], last.manager_cell[:, 0])
+        hidden, cell = advance(
+            self.manager_lstm, with_start_flag(latent, last.age), last.manager_hidden[:, 0], last.manager_cell[:, 0]
+        )
         manager_hidden = _append(last.manager_hidden, hidden)
         manager_sum = manager_hidden.sum(1)
         own_goal = F.normalize(manager_sum, dim=1)
@@ -134,7 +138,8 @@ class FeudalPolicy(StatefulPolicy):
         if not deterministic and self.random_goal_prob > 0:
             is_random = th.rand(len(goal), 1, device=self.device) < self.random_goal_prob
             goal = th.where(is_random, F.normalize(th.randn_like(goal), dim=1), goal)
-        goals, worker = _append(last.goals, goal), advance(self.worker_lstm, encoded, last.worker_hidden, last.worker_cell)
+        goals = _append(last.goals, goal)
+        worker = advance(self.worker_lstm, with_start_flag(encoded, last.age), last.worker_hidden, last.worker_cell)
 
         goal_sum = goals.sum(1)
         distribution, values = self._heads(features, worker[0], goal_sum)
@@ -164,14 +169,16 @@ class FeudalPolicy(StatefulPolicy):
         features = self.features(obs)
         encoded = self.encoder(features).unflatten(0, ages.shape)
         history, cells = first.manager_hidden.transpose(0, 1), first.manager_cell.transpose(0, 1)
-        manager_hidden = unroll(self.manager_lstm, self.manager_space(encoded), ages, history, cells)
+        manager_hidden = unroll(self.manager_lstm, with_start_flag(self.manager_space(encoded), ages), ages, history, cells)
         manager_sum = losses.pooled(history, manager_hidden, ages).flatten(0, 1)
         own_goals = F.normalize(manager_sum, dim=1)
         if goal_sums is None:
             goals = own_goals.unflatten(0, ages.shape)
             goals = goals if imposed is None else th.where(imposed.any(2, keepdim=True), imposed, goals)
             goal_sums = losses.pooled(first.goals.transpose(0, 1), goals, ages)
-        worker_hidden = unroll(self.worker_lstm, encoded, ages, first.worker_hidden[None], first.worker_cell[None])
+        worker_hidden = unroll(
+            self.worker_lstm, with_start_flag(encoded, ages), ages, first.worker_hidden[None], first.worker_cell[None]
+        )
         distribution, values = self._heads(features, worker_hidden.flatten(0, 1), goal_sums.flatten(0, 1))
         if earlier_sums is None:
             return Outputs(distribution, own_goals, values)

@@ -25,8 +25,10 @@ N_NORMALIZER_SAMPLES = 2048
 NORMALIZER_WEIGHT = 1_000_000
 # A model that starts as a clone takes these steps, and then explores with this share of the actions' deviation.
 START_STEPS, START_NOISE = 2000, 0.3
-# The settings that hold GAIL and DAC to the expert's actions, and the change of a probability that counts as a deviation.
-HOLDING, PROBABILITY_UNIT = {"cloning_steps": 100, "cloning_coef": 100.0}, 0.3
+# GAIL's clone explores with at most this share of half the actions' range.
+PRETRAINED_NOISE = 0.4
+# The change of a probability that counts as a deviation.
+PROBABILITY_UNIT = 0.3
 
 
 def fit_normalizers(expert: Demonstrations, pipeline: ObservationPipeline) -> None:
@@ -48,12 +50,14 @@ def scale_by_expert(policy: BasePolicy, expert: Demonstrations, pipeline: Observ
 
 def pretrain(policy: ActorCriticPolicy, expert: Demonstrations, pipeline: ObservationPipeline, n_steps: int) -> None:
     """Scale the observations by the expert's, and clone."""
-    scale_by_expert(policy, expert, pipeline)
-    clone_behaviour(policy, expert, pipeline, n_steps, LEARNING_RATE)
-    if any(isinstance(module, ActionUnits) for module in policy.modules()):
+    scale_by_expert(policy, expert, pipeline, always=True)
+    _fit_actor(policy, batches := Batches(policy, expert, pipeline), n_steps)
+    if batches.is_box and not policy.use_sde:
         # Noise across the whole range of a plant's actions would throw it far from any state that the clone knows.
-        narrow = (START_NOISE * Batches(policy, expert, pipeline).deviation).log()
-        policy.log_std.data.copy_(th.minimum(policy.log_std.data, narrow))
+        is_physical = any(isinstance(module, ActionUnits) for module in policy.modules())
+        reach = batches.deviation.new_tensor(policy.action_space.high).flatten()  # type: ignore[attr-defined]
+        most = START_NOISE * batches.deviation if is_physical else PRETRAINED_NOISE * reach
+        policy.log_std.data.clamp_(max=most.log())
 
 
 class Batches:
@@ -78,6 +82,10 @@ class Batches:
         predicted = self.policy._predict(self.observations(rows), deterministic=True).reshape(len(rows), -1)
         return ((predicted - self.actions[rows]) / self.deviation).square()
 
+    def loss(self) -> th.Tensor:
+        """The mean error on a random batch."""
+        return self.errors(np.random.randint(len(self.expert), size=BATCH_SIZE)).mean()
+
 
 def start_as(model: Any, expert: Demonstrations) -> None:
     """Fit a new model's actor to these actions, and let it act from its first step."""
@@ -86,7 +94,8 @@ def start_as(model: Any, expert: Demonstrations) -> None:
         model.start_as_clone(expert)
     elif isinstance(policy, ActorCriticPolicy | SACPolicy | TD3Policy):
         scale_by_expert(policy, expert, pipeline)
-        _fit_actor(policy, Batches(policy, expert, pipeline))
+        _fit_actor(policy, batches := Batches(policy, expert, pipeline), START_STEPS)
+        _start_noise(policy, batches)
     else:
         raise ValueError(f"A clone can start PPO, A2C, SAC, TD3, GAIL or DAC, but not {type(model).__name__}.")
     model._is_pretrained = True
@@ -104,8 +113,8 @@ def guard(model: Any, expert: Demonstrations, given: Collection[str]) -> None:
         # The expert holds an imitator's learner, which needs no radius.
         model._clone_guard = {"unit": None}
         if model.demonstrations is None or model._expert_data().actions is not None:
-            for name in (model._settings() & HOLDING.keys()) - set(given):
-                setattr(model, name, HOLDING[name])
+            for name in model._holding.keys() - set(given):
+                setattr(model, name, model._holding[name])
         return
     batches = Batches(model.policy, expert, ObservationPipeline(model.env))
     deviation = batches.deviation.cpu().numpy()
@@ -116,17 +125,20 @@ def guard(model: Any, expert: Demonstrations, given: Collection[str]) -> None:
         model.action_noise = NormalActionNoise(np.zeros_like(noise), noise)
 
 
-def _fit_actor(policy: Any, batches: Batches) -> None:
+def _fit_actor(policy: Any, batches: Batches, n_steps: int) -> None:
     if batches.is_box and isinstance(getattr(policy, "action_net", None), th.nn.Linear) and not policy.squash_output:
         policy.action_net.bias.data.copy_(batches.actions.mean(0))
     optimizer = th.optim.Adam(getattr(policy, "actor", policy).parameters(), 3 * LEARNING_RATE)
-    schedule = th.optim.lr_scheduler.CosineAnnealingLR(optimizer, START_STEPS)
-    for _ in range(START_STEPS):
+    schedule = th.optim.lr_scheduler.CosineAnnealingLR(optimizer, n_steps)
+    for _ in range(n_steps):
         optimizer.zero_grad()
-        batches.errors(np.random.randint(len(batches.expert), size=BATCH_SIZE)).mean().backward()
+        batches.loss().backward()
         optimizer.step()
         schedule.step()
     optimizer.zero_grad()
+
+
+def _start_noise(policy: Any, batches: Batches) -> None:
     noise = (START_NOISE * batches.deviation).log()
     if isinstance(policy, TD3Policy):
         policy.actor_target.load_state_dict(policy.actor.state_dict())

@@ -53,6 +53,7 @@ class DAC(Adversarial, CompiledSAC):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": DACPolicy, "MultiInputPolicy": DACPolicy}
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "discriminator_kwargs", "state_only")
+    _holding: ClassVar[dict[str, Any]] = {"cloning_coef": 100.0}
     policy: DACPolicy
 
     def __init__(

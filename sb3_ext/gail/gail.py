@@ -1,5 +1,6 @@
 """GAIL: PPO on a reward that a discriminator learns from demonstrations."""
 
+import math
 from typing import Any, ClassVar
 
 import torch as th
@@ -9,20 +10,26 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from sb3_ext.common.arguments import arguments_for, require_integers
+from sb3_ext.common.arguments import arguments_for, require_between, require_integers, steps_per_env
+from sb3_ext.common.clone_guard import actor_weights
 from sb3_ext.common.pipeline import ObservationPipeline
+from sb3_ext.common.reward_unit import fading
+from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike, make_schedule
 from sb3_ext.common.spaces import take
 from sb3_ext.demonstrations.data import Demonstrations
 from sb3_ext.demonstrations.loading import DemonstrationsLike, describe
 from sb3_ext.gail import losses
-from sb3_ext.gail.cloning import adapt_to_expert, clone_behaviour, pretrain
+from sb3_ext.gail.cloning import Batches, adapt_to_expert, clone_behaviour, pretrain
 from sb3_ext.gail.discriminator import Steps
 from sb3_ext.gail.imitating import Adversarial
 from sb3_ext.gail.policies import SCALED_POLICIES
 from sb3_ext.gail.rollouts import RawRollout
 from sb3_ext.onpolicy.base import ExtOnPolicy
 from sb3_ext.onpolicy.episode_returns import EpisodeReturns
+
+# After cloning, the critic learns alone from this many rollouts.
+N_CRITIC_ROLLOUTS = 2
 
 
 class GAIL(Adversarial, ExtOnPolicy, PPO):
@@ -38,15 +45,19 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
     :param gradient_penalty: Its weight in the discriminator's loss.
     :param pretrain_steps: Gradient steps of behaviour cloning before the first rollout, if there are actions. A trained
         model that is given another number clones again.
-    :param cloning_steps: More of them after each PPO update, at its learning rate, so that it doesn't undo the cloning.
+    :param cloning_coef: The weight of the error on the expert's actions in PPO's loss, or its schedule.
+    :param cloning_steps: Gradient steps of cloning alone after each PPO update, at its learning rate.
     :param discriminator_steps: The discriminator's gradient steps after each rollout.
     :param discriminator_batch_size: Samples from each side in one of them.
     :param discriminator_kwargs: ``net_arch`` and ``activation_fn``.
     :param discriminator_learning_rate: A number or a schedule.
+    :param n_steps: By default 2,048 over all environments.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = SCALED_POLICIES
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "use_sde", "discriminator_kwargs", "state_only")
+    _holding: ClassVar[dict[str, Any]] = {"cloning_steps": 100}
+    _n_rollouts_to_wait = 0
 
     def __init__(
         self,
@@ -57,19 +68,20 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         reward_form: str = "logit",
         absorbing_states: bool = True,
         state_only: bool = False,
-        gradient_penalty: float = 10.0,
+        gradient_penalty: float = 1.0,
         pretrain_steps: int = 2000,
+        cloning_coef: ScheduleLike = "lin_1_0.1",
         cloning_steps: int = 0,
         discriminator_learning_rate: ScheduleLike = 1e-3,
         discriminator_steps: int = 20,
         discriminator_batch_size: int = 256,
         discriminator_kwargs: dict[str, Any] | None = None,
-        learning_rate: ScheduleLike = 3e-4,
-        n_steps: int = 2048,
-        batch_size: int = 256,
-        n_epochs: int = 10,
-        gamma: float = 0.95,
-        gae_lambda: float = 0.95,
+        learning_rate: ScheduleLike = "lin_0.001_0.00005",
+        n_steps: int | None = None,
+        batch_size: int = 512,
+        n_epochs: int = 5,
+        gamma: float = 0.97,
+        gae_lambda: float = 0.9,
         clip_range: ScheduleLike = 0.2,
         clip_range_vf: ScheduleLike | None = None,
         normalize_advantage: bool = True,
@@ -89,6 +101,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
+        n_steps = steps_per_env(n_steps, env, 2048)
         shared = arguments_for(PPO, locals())
         shared["_init_setup_model"] = False
         super().__init__(**shared)
@@ -98,6 +111,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         self.state_only = state_only
         self.gradient_penalty = gradient_penalty
         self.pretrain_steps = pretrain_steps
+        self.cloning_coef = cloning_coef
         self.cloning_steps = cloning_steps
         self.discriminator_learning_rate = discriminator_learning_rate
         self.discriminator_steps = discriminator_steps
@@ -120,6 +134,12 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
     def _check_settings(self) -> None:
         super()._check_settings()
         require_integers(self, 0, "cloning_steps")
+        require_between("cloning_coef", self._now("cloning_coef"), 0, math.inf)
+
+    @classmethod
+    def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
+        """A critic from before ``cloning_coef`` has learned sums of logits, where it now learns their means."""
+        return super()._migrate(path, saved) | ({} if "cloning_coef" in saved else {"_n_rollouts_to_wait": N_CRITIC_ROLLOUTS})
 
     def _check_expert(self, expert: Demonstrations) -> None:
         super()._check_expert(expert)
@@ -138,6 +158,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         expert = self._expert_data()
         if not self._is_pretrained and self.pretrain_steps > 0 and expert.actions is not None:
             pretrain(self.policy, expert, ObservationPipeline(self.env), self.pretrain_steps)
+            self._n_rollouts_to_wait = N_CRITIC_ROLLOUTS
         else:
             adapt_to_expert(self.policy, expert, ObservationPipeline(self.env))
         self._follow_expert(expert)
@@ -154,11 +175,29 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
     def train(self) -> None:
         self._train_discriminator(self._expert_data(), self._rollout)
         self._replace_rewards(self._rollout)
-        super().train()
+        self._update_policy()
         if self.cloning_steps > 0:
             assert self.env is not None
             rate = self.lr_schedule(self._current_progress_remaining)
             clone_behaviour(self.policy, self._expert_data(), ObservationPipeline(self.env), self.cloning_steps, rate)
+
+    def _update_policy(self) -> None:
+        """PPO's update, with the gradient of the cloning loss added to each of its steps (after Jena et al. 2020)."""
+        assert self.env is not None
+        expert, weight, is_waiting = self._expert_data(), self._now("cloning_coef"), self._n_rollouts_to_wait > 0
+        clones = weight > 0 and expert.actions is not None and not self.state_only
+        batches = Batches(self.policy, expert, ObservationPipeline(self.env)) if clones else None
+
+        def before_step(*_: Any) -> None:
+            if is_waiting:
+                for parameter in actor_weights(self.policy):
+                    parameter.grad = None
+            elif batches is not None:
+                (weight * batches.loss()).backward()
+
+        with self.policy.optimizer.register_step_pre_hook(before_step):
+            super().train()
+        self._n_rollouts_to_wait -= is_waiting
 
     def _train_discriminator(self, *sources: Demonstrations | RawRollout) -> None:
         sides = [Steps(s.observations, s.actions, int(s.terminations.sum()) * self.absorbing_states) for s in sources]
@@ -182,7 +221,8 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
             reward = losses.REWARD_FORMS[self.reward_form](logit)
             rewards += rollout.terminations * losses.absorbing_return(reward, self.gamma).item()
             self.logger.record("discriminator/absorbing_reward", reward.item())
-        self.rollout_buffer.rewards[:] = rewards + self.gamma * rollout.time_out_values
+        # A value is then a mean logit, near 1 in size, and the critic's gradient leaves room for the actor's.
+        self.rollout_buffer.rewards[:] = fading(self.gamma) * rewards + self.gamma * rollout.time_out_values
         self.rollout_buffer.compute_returns_and_advantage(rollout.last_values, rollout.dones[-1])
 
     def _excluded_save_params(self) -> list[str]:

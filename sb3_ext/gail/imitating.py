@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -87,6 +87,8 @@ class Adversarial(Imitating):
     pretrain_steps: int
     discriminator_kwargs: dict[str, Any]
     _raw_observation_space: spaces.Space
+    # The settings that hold a model to the expert's actions, once ``BC.start`` has made it a clone.
+    _holding: ClassVar[dict[str, Any]]
     _is_pretrained = False
 
     def _check_settings(self) -> None:

@@ -14,11 +14,14 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from torch import Tensor
 
+from sb3_ext.common.arguments import steps_per_env
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.losses import standardized
 from sb3_ext.common.outliers import without_spikes
+from sb3_ext.common.reward_unit import RewardTotals, totals_of_old_model
+from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
-from sb3_ext.metricrl import losses, rules
+from sb3_ext.metricrl import losses, natural, rules
 from sb3_ext.metricrl.centres import CentreSearch
 from sb3_ext.metricrl.losses import Anchor, Mixture
 from sb3_ext.metricrl.policies import MetricPolicy
@@ -26,7 +29,7 @@ from sb3_ext.metricrl.rollouts import RawStates
 from sb3_ext.metricrl.validation import RATES, check_normalization, check_settings
 from sb3_ext.onpolicy.base import ExtOnPolicy
 from sb3_ext.onpolicy.episode_returns import EpisodeReturns
-from sb3_ext.onpolicy.units import follow_units
+from sb3_ext.onpolicy.units import follow_units, turn_on_scaling
 
 
 class Samples(NamedTuple):
@@ -44,9 +47,10 @@ class MetricRL(ExtOnPolicy):
 
     :param temperature: τ: an expert's reach falls off as exp(−τ · distance²).
     :param distance_scale: What each dimension is divided by in that distance: a number, one for each dimension, or
-        "auto" for √n times its deviation in the first rollout.
+        "auto" to learn them. Only with given scales are the experts trained by ``n_epochs`` and the three rates below.
     :param max_kl: The bound on each iteration's change of the policy, or its schedule.
-    :param entropy_decay: Once the entropy has halved, its floor falls by this much in each iteration.
+    :param entropy_decay: The most that the entropy of each action falls in an iteration. With given scales, as in the paper,
+        it is that of all actions together, once their entropy has halved.
     :param swap: On every second iteration, move centres to states where they tell the experts apart better.
     :param delete: On those iterations, replace experts that the policy can do without.
     :param n_proposals: The moves compared in one attempt to swap.
@@ -54,6 +58,7 @@ class MetricRL(ExtOnPolicy):
     :param weight_learning_rate: Of the experts' weights, or its schedule.
     :param action_learning_rate: Of their actions, or its schedule.
     :param std_learning_rate: Of the noise, or its schedule.
+    :param n_steps: By default 3,200 over all environments, but at least 200 in each.
     :param n_epochs: Passes over a rollout for the experts.
     :param critic_epochs: The same for the critics.
     """
@@ -62,16 +67,21 @@ class MetricRL(ExtOnPolicy):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MetricPolicy, "MultiInputPolicy": MetricPolicy}
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "n_experts", "temperature", "distance_scale")
     policy: MetricPolicy  # type: ignore[assignment]
+    _reward_totals = RewardTotals()
+    _variances: np.ndarray | float = 0.0
+    _n_variances = 0
+    # Where ``VecNormalize`` clips the observations, in its deviations.
+    _observation_clip = math.inf
 
     def __init__(
         self,
         policy: str | type[MetricPolicy],
         env: GymEnv | str | None,
         *,
-        n_experts: int = 10,
+        n_experts: int = 20,
         temperature: float = 1.0,
         distance_scale: float | Sequence[float] | str = "auto",
-        max_kl: ScheduleLike = 0.03,
+        max_kl: ScheduleLike = "piecewise_0.3:0.04_1:0.002",
         entropy_decay: float = 0.0075,
         swap: bool = True,
         delete: bool = True,
@@ -80,11 +90,11 @@ class MetricRL(ExtOnPolicy):
         action_learning_rate: ScheduleLike = 0.03,
         std_learning_rate: ScheduleLike = 0.003,
         learning_rate: ScheduleLike = 3e-3,
-        n_steps: int = 2048,
-        batch_size: int = 512,
+        n_steps: int | None = None,
+        batch_size: int = 640,
         n_epochs: int = 10,
         critic_epochs: int = 10,
-        gamma: float = 0.95,
+        gamma: float = 0.99,
         gae_lambda: float = 0.9,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -98,7 +108,7 @@ class MetricRL(ExtOnPolicy):
             policy,  # type: ignore[arg-type]
             env,  # type: ignore[arg-type]
             learning_rate,  # type: ignore[arg-type]
-            n_steps,
+            steps_per_env(n_steps, env, 3200, 200),
             gamma,
             gae_lambda,
             ent_coef=0.0,
@@ -137,9 +147,16 @@ class MetricRL(ExtOnPolicy):
             self._discounted_returns.gamma = self.gamma
 
     def _setup_model(self) -> None:
-        self._turn_on_scaling()
+        turn_on_scaling(self)
         self._share_with_policy("n_experts", "temperature")
         super()._setup_model()
+        # SB3 saves a tuple as a list.
+        self._reward_totals = RewardTotals(*self._reward_totals)
+        self.policy.value_unit = self._reward_totals.unit(self.gamma)
+
+    @classmethod
+    def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
+        return super()._migrate(path, saved) | totals_of_old_model(saved)
 
     def _setup_learn(
         self,
@@ -162,12 +179,17 @@ class MetricRL(ExtOnPolicy):
     def train(self) -> None:
         samples = self._samples()
         self._fit_critics()
+        self._follow_spread(samples)
         if self._n_updates == 0:
             self._place_experts(samples)
         old = Mixture(*(parameter.detach().clone() for parameter in self.policy.mixture))
         anchor = Anchor(losses.mixture_mean(self.policy.closeness(samples.states), old.weights, old.actions), old.log_std)
         n_swapped, n_deleted = self._move_centres(samples, anchor) if self._n_updates % 2 == 1 else (0, 0)
-        self._improve(samples, anchor, self._entropy_floor(), hold_weights=n_swapped + n_deleted > 0)
+        # The projections know nothing of scales. The natural gradient cannot raise a weight from 0, where all but one start.
+        if isinstance(self.distance_scale, str) and self._n_updates > 0:
+            self._improve_with_scales(samples, anchor)
+        else:
+            self._improve(samples, anchor, self._entropy_floor(), hold_weights=n_swapped + n_deleted > 0)
         self._n_updates += 1
         self._log(samples, anchor, n_swapped, n_deleted)
 
@@ -192,23 +214,32 @@ class MetricRL(ExtOnPolicy):
         obs, returns = self._flat(self.rollout_buffer.observations), self._flat(self.rollout_buffer.returns)
         follow_units(self.policy, self.rollout_buffer.observations)
         self._update_learning_rate(self.policy.optimizer)
+        self._reward_totals = self._reward_totals.plus(np.array(self._rollout.paid), np.array(self._rollout.dones))
+        self.policy.value_unit = unit = self._reward_totals.unit(self.gamma)
+        self.logger.record("train/return_unit", unit)
         for rows in self._minibatches(self.critic_epochs):
-            loss = (self.policy.both_values(obs[rows]) - returns[rows]).square().mean()
+            loss = ((self.policy.both_values(obs[rows]) - returns[rows]) / unit).square().mean()
             self.policy.optimizer.zero_grad()
             loss.backward()
             self.policy.optimizer.step()
         self.logger.record("train/value_loss", loss.item())
 
+    def _follow_spread(self, samples: Samples) -> None:
+        states = samples.states.cpu().numpy().reshape(self.n_steps, self.n_envs, -1)
+        variances = without_spikes("the observations", states).var((0, 1), dtype=float)
+        self._variances = self._variances + (variances - self._variances) / (self._n_variances + 1)
+        self._n_variances += 1
+
+    def _spread(self) -> Tensor:
+        """√n times each feature's deviation within a rollout, over all so far. A feature that is constant keeps its scale."""
+        deviation = self.policy.distance_scale.new_tensor(np.sqrt(self._variances))
+        return th.where(deviation > 1e-6, deviation * math.sqrt(len(deviation)), self.policy.distance_scale)
+
     @th.no_grad()
     def _place_experts(self, samples: Samples) -> None:
         """The policy is still the default expert's alone, so none of this changes it."""
-        if isinstance(self.distance_scale, str):
-            states = samples.states.cpu().numpy().reshape(self.n_steps, self.n_envs, -1)
-            deviation = th.as_tensor(without_spikes("the observations", states)).flatten(0, 1).std(0, correction=0)
-            scale = th.where(deviation > 1e-6, deviation, 1) * math.sqrt(len(deviation))
-        else:
-            scale = th.tensor(self.distance_scale).flatten()
-        self.policy.distance_scale[:] = scale
+        given = self.distance_scale
+        self.policy.distance_scale[:] = self._spread() if isinstance(given, str) else th.tensor(given).flatten()
         self.policy.centres[0] = samples.states[0]
         self._centre_on_best(th.arange(1, self.n_experts, device=self.device), samples)
 
@@ -270,6 +301,21 @@ class MetricRL(ExtOnPolicy):
             self.logger.record("train/entropy_floor", min_entropy)
 
     @th.no_grad()
+    def _improve_with_scales(self, samples: Samples, anchor: Anchor) -> None:
+        """One step of the natural gradient, which also moves the scales toward the spread of the states."""
+        policy, max_kl = self.policy, self._kl_bound
+        placement = natural.Placement(samples.states, policy.centres, self.temperature)
+        shape, noise = (
+            natural.Shape(policy.distance_scale, policy.mixture),
+            (samples.actions - anchor.mean) / anchor.log_std.exp(),
+        )
+        step = natural.direction(placement.jacobian(shape), noise, samples.advantages, *shape.springs(self._spread()), max_kl)
+        self.logger.record("train/entropy_floor", floor := losses.entropy(anchor.log_std - self.entropy_decay).item())
+        scale, mixture = natural.within_bounds(placement, shape, step, anchor, max_kl, floor)
+        for parameter, value in zip((policy.distance_scale, *policy.mixture), (scale, *mixture), strict=True):
+            parameter.copy_(value)
+
+    @th.no_grad()
     def _log(self, samples: Samples, anchor: Anchor, n_swapped: int, n_deleted: int) -> None:
         policy = self.policy
         kl = losses.mean_kl(policy.mean(samples.states) - policy.default_action, anchor) + losses.spread_kl(
@@ -288,9 +334,8 @@ class MetricRL(ExtOnPolicy):
 
     def export(self, path: str | Path, feature_names: Sequence[str] | None = None) -> None:
         """Write the rules as JSON. They take raw observations, whether or not training normalised them."""
-        lines = (
-            f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in rules.as_rules(self.policy, feature_names).items()
-        )
+        content = rules.as_rules(self.policy, feature_names, self._observation_clip)
+        lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
         with atomic_write(Path(path)) as file:
             file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 

@@ -31,6 +31,8 @@ class MetricPolicy(BasePolicy):
     obs_mean: Tensor
     obs_std: Tensor
     log_action_unit: Tensor
+    # The critics count in typical returns. The algorithm keeps this up to date.
+    value_unit = 1.0
 
     def __init__(
         self,
@@ -98,7 +100,7 @@ class MetricPolicy(BasePolicy):
 
     def both_values(self, obs: Tensor) -> Tensor:
         """(batch, 2)"""
-        return th.cat([critic(self.critic_inputs(obs.float())) for critic in self.critics], 1)
+        return self.value_unit * th.cat([critic(self.critic_inputs(obs.float())) for critic in self.critics], 1)
 
     def predict_values(self, obs: Tensor) -> Tensor:
         return self.both_values(obs).amin(1, keepdim=True)

@@ -12,19 +12,23 @@ class RawStates(BaseCallback):
     def _on_rollout_start(self) -> None:
         self.states: list[np.ndarray] = []
         self.rewards: list[np.ndarray] = []
+        # As the agent gets them.
+        self.paid: list[np.ndarray] = []
         self.dones: list[np.ndarray] = []
         self._observe(self.model._last_obs)  # type: ignore[arg-type]
 
     def _observe(self, obs: np.ndarray) -> None:
         normalizer = self.model.get_vec_normalize_env()
-        for mean, deviation, _ in ObservationStatistics(normalizer).scales().values():
+        for mean, deviation, clip in ObservationStatistics(normalizer).scales().values():
             obs = normalizer.get_original_obs()  # type: ignore[assignment, union-attr]
             self.model.policy.set_normalization(mean, deviation)  # type: ignore[operator]
+            self.model._observation_clip = clip  # type: ignore[attr-defined]
         self.states.append(obs.reshape(len(obs), -1))
 
     def _on_step(self) -> bool:
         normalizer = self.model.get_vec_normalize_env()
         self.rewards.append(self.locals["rewards"].copy() if normalizer is None else normalizer.get_original_reward())
+        self.paid.append(self.locals["rewards"].copy())
         self.dones.append(self.locals["dones"])
         self._observe(self.locals["new_obs"])
         return True

@@ -1,5 +1,6 @@
 """The policy as a person or another program reads it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,8 +47,11 @@ def explain(policy: MetricPolicy, observation: np.ndarray) -> Explanation:
 
 
 @th.no_grad()
-def as_rules(policy: MetricPolicy, feature_names: Sequence[str] | None) -> dict[str, Any]:
-    """The content of the exported file."""
+def as_rules(policy: MetricPolicy, feature_names: Sequence[str] | None, clip: float) -> dict[str, Any]:
+    """The content of the exported file.
+
+    :param clip: The deviations at which ``VecNormalize`` clips observations before the policy gets them.
+    """
     n_features, bounds = policy.centres.shape[1], policy.action_space
     if feature_names is not None and (isinstance(feature_names, str) or len(feature_names) != n_features):
         raise ValueError(f"feature_names must be a list of {n_features} names, got {feature_names!r}")
@@ -61,6 +65,9 @@ def as_rules(policy: MetricPolicy, feature_names: Sequence[str] | None) -> dict[
         "action_high": bounds.high.ravel(),  # type: ignore[attr-defined]
         "action_std": policy.log_std.exp(),
     }
+    if math.isfinite(clip):
+        low, high = (policy.obs_mean + end * policy.obs_std for end in (-clip, clip))
+        arrays |= {"observation_low": low, "observation_high": high}
     header = {
         "format": RULES_FORMAT,
         "feature_names": feature_names and list(feature_names),

@@ -1,5 +1,7 @@
 """What ``sb3-ext inspect`` shows of MetricRL: its rules, when each applies, and what their states look like."""
 
+import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -58,7 +60,9 @@ def figures(model: MetricRL, options: ViewOptions) -> dict[str, Figure]:
     model.export(options.out / "rules.json", options.feature_names)
     print(options.out / "rules.json")
     drawn = {"activations": _activations(episodes[0])}
-    return drawn | ({"prototypes": _prototypes(pictures, episodes[0].actions)} if pictures.frames else {})
+    return drawn | (
+        {"prototypes": _prototypes(pictures, episodes[0].prototypes, _applied(model), names)} if pictures.frames else {}
+    )
 
 
 def _play(model: MetricRL, pictures: _Pictures) -> np.ndarray:
@@ -70,25 +74,27 @@ def _play(model: MetricRL, pictures: _Pictures) -> np.ndarray:
     return np.concatenate([step.obs for step in play(pictures.env, act, max_steps=MAX_EPISODE_STEPS)])
 
 
-def _numbers(values: np.ndarray) -> list[str]:
+def _numbers(values: Iterable[Any]) -> list[str]:
     return [f"{value:.3g}" for value in values]
+
+
+def _applied(model: MetricRL) -> np.ndarray:
+    """What the environment gets in each prototype: the blend of all experts, within the bounds."""
+    space: Any = model.action_space
+    return model.policy.mean(model.policy.centres).detach().cpu().numpy().clip(space.low.ravel(), space.high.ravel())
 
 
 def _print_rules(model: MetricRL, episodes: list[Explanation], names: list[str]) -> None:
     rules, usage = episodes[0], np.concatenate([episode.shares for episode in episodes]).mean(0)
-    rows = [
-        [
-            str(k),
-            f"{usage[k]:.0%}",
-            f"{model.policy.weights[k]:.3g}",
-            *_numbers(rules.prototypes[k]),
-            " ".join(_numbers(rules.actions[k])),
-        ]
-        for k in np.argsort(-usage)
-    ]
-    rows.append(["default", f"{1 - usage.sum():.0%}", "1", *["any"] * len(names), " ".join(_numbers(rules.default_action))])
+    order, applied, n_actions = np.argsort(-usage), _applied(model), len(rules.default_action)
     reach = model.policy.distance_scale.cpu().numpy() / np.sqrt(model.temperature)
-    print_table(["Expert", "Share", "Weight", *names, "Action"], [*rows, ["reach", "", "", *_numbers(reach), ""]])
+    print("Near these states (an expert's pull falls to 1/e at one reach):")
+    print_table(["Expert", *names], [*([str(k), *_numbers(rules.prototypes[k])] for k in order), ["reach", *_numbers(reach)]])
+    print("the policy does this (the blend of the experts' aims, clipped to the bounds):")
+    header = [f"{verb} {index}" if n_actions > 1 else verb for verb in ("Does", "Aims at") for index in range(n_actions)]
+    rows = [[str(k), f"{usage[k]:.0%}", *_numbers([model.policy.weights[k], *applied[k], *rules.actions[k]])] for k in order]
+    rows.append(["default", f"{1 - usage.sum():.0%}", "1", *_numbers(rules.default_action) * 2])
+    print_table(["Expert", "Share", "Weight", *header], rows)
 
 
 def _activations(episode: Explanation) -> Figure:
@@ -106,12 +112,14 @@ def _activations(episode: Explanation) -> Figure:
     return figure
 
 
-def _prototypes(pictures: _Pictures, actions: np.ndarray) -> Figure:
-    figure, all_axes = panels(len(actions), 5, (2.2, 2.2))
+def _prototypes(pictures: _Pictures, states: np.ndarray, actions: np.ndarray, names: list[str]) -> Figure:
+    figure, all_axes = panels(len(actions), 5, (2.2, 2 + 0.08 * len(names)))
     for expert, axes in enumerate(all_axes):
         axes.imshow(pictures.frames[expert])
         match = "" if pictures.are_exact else f"\ncloseness {pictures.closeness[expert]:.2f}"
         axes.set(xticks=[], yticks=[])
-        axes.set_title(f"{expert}: do {' '.join(_numbers(actions[expert]))}{match}", fontsize="small")
+        values = ", ".join(f"{name}={value:.2g}" for name, value in zip(names, states[expert], strict=True))
+        axes.set_xlabel(textwrap.fill(values, 36), fontsize="x-small", parse_math=False)
+        axes.set_title(f"{expert}: does {' '.join(_numbers(actions[expert]))}{match}", fontsize="small")
     figure.suptitle("The prototypes" if pictures.are_exact else "The played states that came nearest to each prototype")
     return figure

@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.common.arguments import constructor_parameters, require_between, require_integers
+from sb3_ext.common.arguments import require_between, require_integers
 from sb3_ext.common.base import ExtAlgorithm
 from sb3_ext.common.sb3_settings import AdjustableOnPolicy
 from sb3_ext.common.spaces import refuse_shifted
@@ -33,11 +33,6 @@ class ExtOnPolicy(ExtAlgorithm, AdjustableOnPolicy):
         require_integers(self, 1, "n_steps", "batch_size", "n_epochs")
         for name in ("gamma", "gae_lambda"):
             require_between(name, getattr(self, name), 0, 1)
-
-    def _turn_on_scaling(self) -> None:
-        """For a new model. A loaded one keeps the networks that it was saved with."""
-        if not hasattr(self, "_sb3_ext_format") and "auto_scale" in constructor_parameters(self.policy_class):
-            self.policy_kwargs = {"auto_scale": True} | self.policy_kwargs
 
     def _rollout_observer(self) -> BaseCallback | None:
         """A callback for one rollout, for an algorithm that needs more of it than SB3's buffer keeps."""

@@ -1,7 +1,30 @@
 """Runs an LSTM over stretches of a rollout in one call, with episodes kept apart and with any dilation."""
 
+import math
+
 import torch as th
 from torch import Tensor, nn
+
+
+def with_start_flag(inputs: Tensor, ages: Tensor) -> Tensor:
+    """(..., features + 1): the last is 1 on an episode's first step, and otherwise 0."""
+    return th.cat([inputs, (ages == 0).to(inputs)[..., None]], -1)
+
+
+def lasting_lstm(n_features: int, size: int, longest: float) -> nn.LSTM:
+    """An LSTM for inputs ``with_start_flag``, whose cells start as moving averages (after Tallec and Ollivier 2018).
+
+    Their spans are spread evenly, as logarithms, from 2 to ``longest`` updates. An average starts from its first value, so
+    the flag opens the input gates.
+    """
+    lstm, bias = nn.LSTM(n_features + 1, size), th.linspace(0, math.log(max(longest - 1, 1)), size)
+    # The gates' order is input, forget, cell, output.
+    weights = lstm.state_dict()
+    weights["bias_hh_l0"][: 2 * size] = 0
+    weights["bias_ih_l0"][: 2 * size] = th.cat([-bias, bias])
+    weights["weight_ih_l0"][:, -1] = 0
+    weights["weight_ih_l0"][:size, -1] = 2 * bias
+    return lstm
 
 
 def unroll(lstm: nn.LSTM, inputs: Tensor, ages: Tensor, hidden: Tensor, cell: Tensor) -> Tensor:

@@ -19,11 +19,12 @@ from torch import Tensor
 from sb3_ext.common.arguments import require_between, require_booleans
 from sb3_ext.common.losses import clipped_surrogate, settled_scale, standardized
 from sb3_ext.common.outliers import REACH, find_spikes, report_spikes
+from sb3_ext.common.reward_unit import RewardTotals
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack, take
 from sb3_ext.onpolicy.base import ExtOnPolicy, timed_out_with_observation
 from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, reset_state
-from sb3_ext.onpolicy.units import follow_units
+from sb3_ext.onpolicy.units import follow_units, turn_on_scaling
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class StatefulPPO(ExtOnPolicy):
         spaces.MultiBinary,
     )
     policy: StatefulPolicy  # type: ignore[assignment]
+    _reward_totals = RewardTotals()
 
     def __init__(
         self,
@@ -130,8 +132,10 @@ class StatefulPPO(ExtOnPolicy):
             require_between("target_kl", self.target_kl, 0, math.inf)
 
     def _setup_model(self) -> None:
-        self._turn_on_scaling()
+        turn_on_scaling(self)
         super()._setup_model()
+        # SB3 saves a tuple as a list.
+        self._reward_totals = RewardTotals(*self._reward_totals)
         self._state = self.policy.initial_state(self.n_envs)
 
     def _on_env_reset(self) -> None:
@@ -217,6 +221,14 @@ class StatefulPPO(ExtOnPolicy):
 
     @abstractmethod
     def train(self) -> None: ...
+
+    def _in_return_units(self, rollout: Rollout) -> Rollout:
+        """The rollout with its rewards divided by a typical return. Call it once for each."""
+        self._reward_totals = self._reward_totals.plus(rollout.rewards.cpu().numpy(), rollout.dones.cpu().numpy())
+        self.logger.record("train/return_unit", unit := self._reward_totals.unit(self.gamma))
+        return replace(
+            rollout, **{name: getattr(rollout, name) / unit for name in ("rewards", "advantage_bonus", "return_bonus")}
+        )
 
     def _step_scale(self, advantage: Tensor) -> float:
         """Take note of a rollout's advantages, and return the share of the learning rate that they are worth."""

@@ -15,6 +15,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
 from torch import Tensor, nn
 
+from sb3_ext.common.arguments import constructor_parameters
 from sb3_ext.common.outliers import LASTING, find_spikes, report_spikes, without_spikes
 from sb3_ext.common.spaces import FEATURE_LIMIT, Batch, parts
 
@@ -139,6 +140,12 @@ def with_scaling(extractor: BaseFeaturesExtractor, space: spaces.Space) -> BaseF
             if isinstance(extractor.extractors[key], nn.Flatten) and _is_measurement(part):
                 extractor.extractors[key] = ScaledFlatten(part)
     return extractor
+
+
+def turn_on_scaling(model: Any) -> None:
+    """For a new model, before its policy is built. A loaded one keeps the networks that it was saved with."""
+    if not hasattr(model, "_sb3_ext_format") and "auto_scale" in constructor_parameters(model.policy_class):
+        model.policy_kwargs = {"auto_scale": True} | model.policy_kwargs
 
 
 def _scalers(policy: BasePolicy) -> Iterator[tuple[str, ScaledFlatten]]:

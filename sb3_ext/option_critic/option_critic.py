@@ -14,17 +14,23 @@ from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import require_between, require_integers
+from sb3_ext.common.arguments import require_between, require_integers, steps_per_env
 from sb3_ext.common.losses import of_index
 from sb3_ext.common.replay import read_transitions
+from sb3_ext.common.reward_unit import RewardTotals, totals_of_old_model
+from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
-from sb3_ext.common.spaces import refuse_shifted
+from sb3_ext.common.spaces import map_parts, refuse_shifted
 from sb3_ext.offpolicy.base import ExtOffPolicy
 from sb3_ext.onpolicy.stateful_policy import reset_state
+from sb3_ext.onpolicy.units import follow_units, turn_on_scaling
 from sb3_ext.option_critic import losses
 from sb3_ext.option_critic.buffers import DictOptionReplayBuffer, OptionReplayBuffer
 from sb3_ext.option_critic.policies import OptionCriticCnnPolicy, OptionCriticPolicy
 from sb3_ext.option_critic.usage import OptionUsage
+
+# The latest steps, over all environments, that the scales of the observations follow.
+SCALE_STEPS = 512
 
 
 class OptionCritic(ExtOffPolicy):
@@ -32,12 +38,14 @@ class OptionCritic(ExtOffPolicy):
 
     Any argument not listed here is DQN's. Its exploration rate is the chance of choosing an option at random.
 
-    :param termination_margin: ξ: an option is taught to stop only where it is this much worse than the best.
+    :param termination_margin: ξ: an option is taught to stop only where it is this much worse than the best, as a
+        share of a typical return.
     :param ent_coef: The weight of the entropy of the options' policies.
     :param diversity_coef: The weight of a bonus for acting unlike the other options, or its schedule.
     :param diversity_target: The bonus is paid only while an action tells less than this many nats of the option that took it,
         so that options differ no more than it takes to tell them apart. None pays it always.
     :param balance_rate: How fast an option that runs less than its share gains a bonus in the choice of options.
+    :param train_freq: By default 64 steps over all environments.
     :param gradient_steps: Updates of the values after each rollout. The options get one.
     :param n_options: The number of options.
     """
@@ -50,6 +58,7 @@ class OptionCritic(ExtOffPolicy):
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "n_options")
     policy: OptionCriticPolicy
     replay_buffer: ReplayBuffer
+    _reward_totals = RewardTotals()
 
     def __init__(
         self,
@@ -57,19 +66,19 @@ class OptionCritic(ExtOffPolicy):
         env: GymEnv | str | None,
         *,
         n_options: int = 4,
-        termination_margin: float = 0.01,
-        ent_coef: float = 0.01,
-        diversity_coef: ScheduleLike = 0.0,
-        diversity_target: float | None = None,
-        balance_rate: float = 0.0,
-        learning_rate: ScheduleLike = 1e-3,
+        termination_margin: float = 0.02,
+        ent_coef: float = 0.001,
+        diversity_coef: ScheduleLike = 0.03,
+        diversity_target: float | None = 0.3,
+        balance_rate: float = 0.002,
+        learning_rate: ScheduleLike = "lin_0.001_0.00001",
         buffer_size: int = 10_000,
         learning_starts: int = 500,
-        batch_size: int = 128,
+        batch_size: int = 256,
         tau: float = 1.0,
         gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 32,
-        gradient_steps: int = 1,
+        train_freq: int | tuple[int, str] | None = None,
+        gradient_steps: int = 2,
         target_update_interval: int = 200,
         exploration_fraction: float = 0.2,
         exploration_initial_eps: float = 1.0,
@@ -92,7 +101,7 @@ class OptionCritic(ExtOffPolicy):
             batch_size,
             tau,
             gamma,
-            train_freq,
+            steps_per_env(train_freq, env, 64),
             gradient_steps,
             policy_kwargs=policy_kwargs,
             stats_window_size=stats_window_size,
@@ -132,13 +141,20 @@ class OptionCritic(ExtOffPolicy):
             require_between("diversity_target", self.diversity_target, 0, math.inf)
 
     def _setup_model(self) -> None:
+        turn_on_scaling(self)
         self._share_with_policy("n_options")
         is_dict = isinstance(self.observation_space, spaces.Dict)
         self.replay_buffer_class = DictOptionReplayBuffer if is_dict else OptionReplayBuffer
         self.replay_buffer_kwargs = {"n_options": self.n_options}
         super()._setup_model()
+        # SB3 saves a tuple as a list.
+        self._reward_totals = RewardTotals(*self._reward_totals)
         self._state = self.policy.initial_state(self.n_envs)
         self._usage = OptionUsage(self.n_options)
+
+    @classmethod
+    def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
+        return super()._migrate(path, saved) | totals_of_old_model(saved)
 
     def _on_env_reset(self) -> None:
         self._state = self.policy.initial_state(self.n_envs)
@@ -172,7 +188,13 @@ class OptionCritic(ExtOffPolicy):
     def train(self, gradient_steps: int, batch_size: int) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        fresh = self._fresh_transitions()
+        is_target_due = self._steps_since_target >= self.target_update_interval
+        if is_target_due or self._n_updates == 0:
+            latest = self._latest_transitions(max(SCALE_STEPS // self.n_envs, 16)).observations
+            follow_units(self.policy, map_parts(lambda part: part.unflatten(0, (-1, self.n_envs)), latest))
+        fresh = self._latest_transitions(self._n_fresh_steps)
+        self._reward_totals = self._reward_totals.plus(fresh.rewards.cpu().numpy(), fresh.dones.cpu().numpy() > 0)
+        self.logger.record("train/return_unit", self._reward_totals.unit(self.gamma))
         self.policy.choice_bias += self.balance_rate * losses.usage_shortfall(fresh.actions[:, 1], self.n_options)
         for step in range(gradient_steps):
             # Batch normalisation cannot learn from a single step.
@@ -187,19 +209,20 @@ class OptionCritic(ExtOffPolicy):
             for name, value in figures.items():
                 self.logger.record_mean(f"train/{name}", value.item())
         self._n_updates += gradient_steps
-        if self._steps_since_target >= self.target_update_interval:
+        if is_target_due:
             self.policy.update_target(self.tau)
             self._steps_since_target = 0
 
-    def _fresh_transitions(self) -> Any:
+    def _latest_transitions(self, n_steps: int) -> Any:
+        """So many of each environment, or all that there are."""
         buffer = self.replay_buffer
-        steps, envs = np.indices((min(self._n_fresh_steps, buffer.size()), self.n_envs)).reshape(2, -1)
+        steps, envs = np.indices((min(n_steps, buffer.size()), self.n_envs)).reshape(2, -1)
         return read_transitions(buffer, (buffer.pos - 1 - steps) % buffer.buffer_size, envs, self._vec_normalize_env)
 
     @th.no_grad()
     def _targets(self, batch: Any, stop_prob: Tensor) -> Tensor:
         arrival = losses.arrival_value(stop_prob, self.policy.target_q_values(batch.next_observations), batch.actions[:, 1])
-        return batch.rewards[:, 0] + self.gamma * (1 - batch.dones[:, 0]) * arrival
+        return batch.rewards[:, 0] / self._reward_totals.unit(self.gamma) + self.gamma * (1 - batch.dones[:, 0]) * arrival
 
     def _value_loss(self, batch: Any) -> Tensor:
         policy, option = self.policy, batch.actions[:, 1]

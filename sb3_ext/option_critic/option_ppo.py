@@ -10,8 +10,10 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import arguments_for, require_between
+from sb3_ext.common.arguments import arguments_for, require_between, steps_per_env
 from sb3_ext.common.losses import advantages, approximate_kl, of_index
+from sb3_ext.common.reward_unit import totals_of_old_model
+from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, map_parts, take
 from sb3_ext.onpolicy.stateful_ppo import Rollout, StatefulPPO
@@ -39,7 +41,7 @@ class OptionPPO(StatefulPPO):
 
     Any argument not listed here is PPO's. ``ent_coef`` is for the actions.
 
-    :param deliberation_cost: The reward lost at each change of option.
+    :param deliberation_cost: What each change of option costs, as a share of a typical return.
     :param option_ent_coef: The weight of the entropy of the choice of option.
     :param usage_ent_coef: The weight of the entropy of the options' shares of all steps, which keeps them all in use, or
         its schedule.
@@ -47,6 +49,7 @@ class OptionPPO(StatefulPPO):
     :param diversity_target: The bonus is paid only while an action tells less than this many nats of the option that took it,
         so that options differ no more than it takes to tell them apart. None pays it always.
     :param n_options: The number of options.
+    :param n_steps: By default 1,024 over all environments.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -63,16 +66,16 @@ class OptionPPO(StatefulPPO):
         env: GymEnv | str | None,
         *,
         n_options: int = 4,
-        deliberation_cost: float = 0.01,
-        option_ent_coef: float = 0.01,
-        usage_ent_coef: ScheduleLike = 0.0,
-        diversity_coef: ScheduleLike = 0.0,
-        diversity_target: float | None = None,
-        learning_rate: ScheduleLike = 3e-4,
-        n_steps: int = 2048,
-        batch_size: int = 64,
-        n_epochs: int = 10,
-        gamma: float = 0.99,
+        deliberation_cost: float = 0.02,
+        option_ent_coef: float = 0.0,
+        usage_ent_coef: ScheduleLike = 0.5,
+        diversity_coef: ScheduleLike = 0.2,
+        diversity_target: float | None = 0.45,
+        learning_rate: ScheduleLike = "lin_0.002_0.0002",
+        n_steps: int | None = None,
+        batch_size: int = 256,
+        n_epochs: int = 5,
+        gamma: float = 0.985,
         gae_lambda: float = 0.95,
         clip_range: ScheduleLike = 0.2,
         normalize_advantage: bool = True,
@@ -95,6 +98,7 @@ class OptionPPO(StatefulPPO):
         self.usage_ent_coef = usage_ent_coef
         self.diversity_coef = diversity_coef
         self.diversity_target = diversity_target
+        n_steps = steps_per_env(n_steps, env, 1024, 16)
         super().__init__(**arguments_for(StatefulPPO, locals()))
 
     def _check_settings(self) -> None:
@@ -109,8 +113,12 @@ class OptionPPO(StatefulPPO):
         self._share_with_policy("n_options")
         super()._setup_model()
 
+    @classmethod
+    def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
+        return super()._migrate(path, saved) | totals_of_old_model(saved)
+
     def train(self) -> None:
-        samples = self._samples(self._rollout)
+        samples = self._samples(self._in_return_units(self._rollout))
         self._optimize(lambda: self._minibatches(samples), self._losses, self._step_scale(samples.low_advantage))
         usage = OptionUsage(self.n_options)
         usage.add(self._rollout.record)

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch as th
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
 from sb3_ext.common.tables import print_table
 from sb3_ext.envs.four_rooms import CELLS, MOVES, WALLS, FourRoomsEnv
@@ -84,14 +87,25 @@ def _four_rooms(policy: OptionPolicy, goal: int, used: list[int]) -> Figure:
     stop_probs = policy.stop_logits(policy.features(cells)).sigmoid().cpu()
     greedy, disagreement = four_rooms_actions(policy, used)
     print(f"Two of the options that run {MIN_SHARE:.0%} of the steps or more differ in {disagreement:.0%} of the cells.")
-    figure, all_axes = panels(min(policy.n_options, MAX_PANELS), 4, (3.2, 2.7))
-    for option, axes in enumerate(all_axes):
+    n_shown, chosen = (
+        min(policy.n_options, MAX_PANELS),
+        policy.step(cells, policy.initial_state(len(cells)), True).record["option"].cpu().numpy(),
+    )
+    figure, [overview, *all_axes] = panels(1 + n_shown, 5, (2.7, 2.7))
+
+    def shade(axes: Axes, title: str, values: Any, **colours: Any) -> AxesImage:
         shades = np.full(WALLS.shape, np.nan)
-        shades[rows, columns] = stop_probs[:, option]
-        image = axes.imshow(shades, "Oranges", vmin=0, vmax=1)
+        shades[rows, columns] = values
+        axes.plot(*CELLS[goal][::-1], "k*", markersize=15, markerfacecolor="w")
+        axes.set(xticks=[], yticks=[], facecolor="0.35")
+        axes.set_title(title)
+        return axes.imshow(shades, **colours)
+
+    shade(overview, "Where each is chosen", chosen % 10, cmap="tab10", vmin=0, vmax=10)
+    for option, axes in enumerate(all_axes):
+        image = shade(axes, f"Option {option}", stop_probs[:, option], cmap="Greys", vmin=0, vmax=2)
         down, right = np.array(MOVES)[greedy[option]].T
-        axes.quiver(columns, rows, right, down, angles="xy", pivot="middle", scale=19)
-        axes.plot(*CELLS[goal][::-1], "g*", markersize=15)
-        axes.set(title=f"Option {option}", xticks=[], yticks=[], facecolor="0.35")
-    figure.colorbar(image, ax=all_axes, label="Probability of stopping", shrink=0.8)
+        axes.quiver(columns, rows, right, down, angles="xy", pivot="middle", scale=17, width=0.012, color=f"C{option}")
+        axes.title.set_color(f"C{option}")
+    figure.colorbar(image, ax=all_axes, label="Probability of stopping", shrink=0.8).ax.set_ylim(0, 1)
     return figure

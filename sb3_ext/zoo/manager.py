@@ -225,7 +225,6 @@ class ResumableManager(ExperimentManager):
 
     def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
         if self.normalize and "normalize" in self._to_fit:
-            self.normalize = spaces.can_normalize(ALGOS[self.algo], env.observation_space, bool(self.frame_stack))
             self.normalize_kwargs |= spaces.fitting_normalization(env.observation_space)
         # Built from the settings alone: the Zoo would load a run's final statistics for any of its models.
         trained_agent, self.trained_agent = self.trained_agent, os.path.join(os.devnull, "none")

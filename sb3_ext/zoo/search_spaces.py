@@ -29,7 +29,7 @@ def _hmbsac(trial: optuna.Trial) -> None:
 
 def _on_policy(trial: optuna.Trial) -> None:
     trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
-    trial.suggest_categorical("gamma", [0.9, 0.95, 0.98, 0.985, 0.99, 0.995])
+    trial.suggest_categorical("gamma", [0.9, 0.95, 0.97, 0.98, 0.985, 0.99, 0.995])
     trial.suggest_categorical("gae_lambda", [0.8, 0.9, 0.95, 0.98])
     trial.suggest_categorical("n_epochs", [4, 5, 10, 20])
 
@@ -81,8 +81,7 @@ def _metricrl(trial: optuna.Trial) -> None:
     _on_policy(trial)
     trial.suggest_float("temperature", 0.1, 10, log=True)
     trial.suggest_float("max_kl", 0.005, 0.1, log=True)
-    trial.suggest_float("weight_learning_rate", 3e-3, 0.1, log=True)
-    trial.suggest_float("action_learning_rate", 3e-3, 0.1, log=True)
+    trial.suggest_float("entropy_decay", 1e-3, 0.03, log=True)
 
 
 def _dqn(trial: optuna.Trial) -> None:

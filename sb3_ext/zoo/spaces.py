@@ -6,7 +6,6 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.common.arguments import constructor_parameters
@@ -41,13 +40,6 @@ def fitting_settings(cls: Any, space: spaces.Space) -> dict[str, Any]:
         # SB3's buffer for a Dict has no n-step returns.
         settings["n_steps"] = 1
     return settings
-
-
-def can_normalize(cls: type, space: spaces.Space, is_stacked: bool) -> bool:
-    """With a ``VecNormalize``, SB3's off-policy loop fails on a Discrete, and on what is stacked or transposed above it."""
-    return not (
-        issubclass(cls, OffPolicyAlgorithm) and (is_stacked or _has_picture(space) or isinstance(space, spaces.Discrete))
-    )
 
 
 def fitting_normalization(space: spaces.Space) -> dict[str, Any]:

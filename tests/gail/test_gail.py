@@ -39,10 +39,10 @@ def test_what_ppo_is_paid_at_the_end_of_an_episode(terminates, absorbing):
     model.policy.value_net.weight.data.zero_()
     model.policy.value_net.bias.data.fill_(7)
     buffer = model.learn(10).rollout_buffer
-    bonus = buffer.rewards.ravel() - model.predict_reward(buffer.observations, buffer.actions)
+    bonus = buffer.rewards.ravel() - 0.2 * model.predict_reward(buffer.observations, buffer.actions)
     flag_alone = th.tensor([[0.0, 0, 0, 0, 0, 10]])
     absorbing_reward = th.nn.functional.softplus(model.discriminator([flag_alone])).item()
-    expected = 0.8 / 0.2 * absorbing_reward * absorbing if terminates else 0.8 * 7
+    expected = 0.8 * absorbing_reward * absorbing if terminates else 0.8 * 7
     assert bonus == pytest.approx([0, 0, 0, expected] * 2 + [0, 0], abs=1e-5)
     assert buffer.returns[3] == pytest.approx(buffer.rewards[3], abs=1e-5)
 
@@ -129,20 +129,28 @@ def test_cloning_happens_once_and_holds_under_normalisation():
     model.learn(1000)
     actions = model.predict(env.normalize_obs(obs), deterministic=True)[0]
     assert np.abs(actions - data["actions"]).mean() < 0.06
-    assert (model.policy.log_std == 0).all()
+    assert model.policy.log_std.exp().tolist() == pytest.approx([0.4, 0.4])
     before = snapshot(model)
     assert not any("action_net" in name for name in differences(before, model.learn(10)))
 
 
-def test_cloning_steps_hold_the_policy_to_the_expert_while_ppo_trains():
+def test_either_kind_of_cloning_holds_the_policy_to_the_expert_while_ppo_trains():
     obs = np.random.default_rng(0).uniform(0.6, 1, (200, 3))
     data = {"observations": obs, "actions": 2 * (obs[:, :2] - 0.8)}
 
-    def error(steps):
-        model = tiny("gail", ToyEnv(), demonstrations=data, pretrain_steps=0, cloning_steps=steps, learning_rate=0.01)
-        return np.abs(model.learn(30).predict(obs, deterministic=True)[0] - data["actions"]).mean()
+    def error(steps, coef):
+        settings = dict(pretrain_steps=0, cloning_steps=steps, cloning_coef=coef, learning_rate=0.01, n_epochs=20)
+        model = tiny("gail", ToyEnv(), demonstrations=data, **settings)
+        return np.abs(model.learn(50).predict(obs, deterministic=True)[0] - data["actions"]).mean()
 
-    assert error(100) < 0.06 < error(0)
+    assert max(error(100, 0), error(0, 100)) < 0.06 < error(0, 0)
+
+
+def test_after_cloning_the_critic_learns_alone_from_two_rollouts():
+    model = tiny("gail", pretrain_steps=1).learn(0)
+    changes = [differences(snapshot(model), model.learn(10, reset_num_timesteps=False)) for _ in range(3)]
+    assert [any("action_net" in name for name in names) for names in changes] == [False, False, True]
+    assert all(any("value_net" in name for name in names) for names in changes)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +158,7 @@ def test_cloning_steps_hold_the_policy_to_the_expert_while_ppo_trains():
     [
         (dict(reward_form="postive"), "Did you mean 'positive'"),
         (dict(gamma=1), "absorbing_states needs gamma below 1"),
+        (dict(cloning_coef=-1), "cloning_coef must be"),
         (dict(gradient_penalty=-1), "gradient_penalty must be"),
         (dict(discriminator_kwargs=dict(net_arc=[8])), "Did you mean 'net_arch'"),
         (dict(discriminator_learning_rate="fast"), "discriminator_learning_rate='fast'"),

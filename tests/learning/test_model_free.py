@@ -23,6 +23,8 @@ from sb3_ext.zoo.saved_runs import load_run
 from tests.learning.test_hmbsac import score, train
 from tests.support import constant
 
+REWARD_ALONE = "pretrain_steps:0", "cloning_coef:0"
+
 
 @pytest.fixture
 def trained(learning_seed):
@@ -42,12 +44,12 @@ def test_gail_learns_from_the_learned_reward_alone(trained):
     expert = Controller(lambda obs: (-obs).clip(-0.1, 0.1), shape=(2,))
     record_demonstrations(expert, make_vec_env("SB3Ext/Point-v0", seed=0), 10).save("point.npz")
     # Standing still scores -100, and the expert about -2.4.
-    assert mean_return(*trained("gail", "SB3Ext/Point-v0", 30_000, "pretrain_steps:0", "demonstrations:'point.npz'"), 10) > -30
+    assert mean_return(*trained("gail", "SB3Ext/Point-v0", 30_000, *REWARD_ALONE, "demonstrations:'point.npz'"), 10) > -30
 
 
 def test_dac_learns_pendulum_from_the_learned_reward_alone(trained):
     # A random policy scores about -1,200, and the expert -157.
-    assert mean_return(*trained("dac", "Pendulum-v1", 4000, "pretrain_steps:0", "cloning_coef:0"), 10) > -600
+    assert mean_return(*trained("dac", "Pendulum-v1", 4000, *REWARD_ALONE), 10) > -600
 
 
 def test_bc_clones_pendulum(trained):
@@ -100,7 +102,7 @@ def test_residual_sac_repairs_its_controller(trained):
 @pytest.mark.parametrize(
     ("algo", "env", "flags", "level"),
     [
-        ("gail", "Pendulum-v1", ["--hyperparams", "pretrain_steps:0"], -500),
+        ("gail", "Pendulum-v1", ["--hyperparams", *REWARD_ALONE], -500),
         ("metricrl", "Pendulum-v1", [], -600),
         ("sac", "SB3Ext/PixelReach-v0", ["-conf", "shipped:pixel_her"], -12),
         ("ddpg", "SB3Ext/ArmReach-v0", ["-conf", "shipped:arm_her", "--n-workers", 2], -10),

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_ext.common import losses
-from sb3_ext.onpolicy.recurrence import advance, unroll
+from sb3_ext.onpolicy.recurrence import advance, lasting_lstm, unroll, with_start_flag
 
 
 def test_advantages_stop_at_an_episodes_end():
@@ -44,3 +44,14 @@ def test_unroll_equals_stepping_with_a_clock_for_each_environment(dilation):
             earlier = states[-dilation] if ages[step, env] >= dilation else th.zeros(2, 1, 4)
             states.append(advance(lstm, inputs[step, env, None], *earlier))
             th.testing.assert_close(outputs[step, env], states[-1][0][0])
+
+
+def test_an_untrained_lasting_lstm_holds_an_episodes_first_input_for_a_thousand_steps():
+    th.manual_seed(0)
+    inputs, ages = th.randn(1000, 1, 4).repeat(1, 2, 1), th.arange(1000)[:, None].expand(-1, 2)
+    inputs[0] = th.tensor([[1.0], [-1.0]])
+
+    def gap(longest):
+        return lasting_lstm(4, 16, longest)(with_start_flag(inputs, ages))[0][-1].diff(dim=0).abs().max()
+
+    assert gap(10_000) > 0.1 and gap(2) < 1e-6

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch.distributions import Normal, kl_divergence
 
 from sb3_ext import MetricRL
+from sb3_ext.metricrl import views
 from tests.algorithms import tiny, tiny_flags
 from tests.support import ROOT, ToyEnv, python, sb3_ext
 
@@ -44,8 +45,8 @@ class Audited(MetricRL):
             self.events["floor binds"] += bool(entropy < floor + 1e-4)
 
 
-@pytest.mark.parametrize(("seed", "normalize"), [(0, False), (1, True)])
-def test_the_bounds_hold_and_centres_are_visited_states(seed, normalize):
+@pytest.mark.parametrize(("seed", "normalize", "scale"), [(0, False, "auto"), (1, True, [1, 1, 4])])
+def test_the_bounds_hold_and_centres_are_visited_states(seed, normalize, scale):
     visited = set()
 
     def wrapper(env):
@@ -55,6 +56,7 @@ def test_the_bounds_hold_and_centres_are_visited_states(seed, normalize):
 
     env = make_vec_env("Pendulum-v1", 4, wrapper_class=wrapper, env_kwargs=dict(max_episode_steps=20))
     settings = dict(n_steps=32, batch_size=64, n_epochs=4, critic_epochs=1, n_proposals=50, std_learning_rate=0.03, gamma=0)
+    settings |= dict(max_kl=0.03, distance_scale=scale)
     model = Audited("MlpPolicy", VecNormalize(env) if normalize else env, n_experts=5, seed=seed, **settings)
     model.visited, model.events = visited, Counter()
     model.learn(128 * 40, log_interval=None)
@@ -81,9 +83,10 @@ def test_the_explanation_adds_up_to_the_action():
 
 @pytest.mark.parametrize("normalize", [False, True])
 def test_the_manuals_numpy_reproduces_the_policy_without_torch(normalize):
-    env = VecNormalize(make_vec_env("Pendulum-v1"), norm_obs=normalize)
+    env = VecNormalize(make_vec_env("Pendulum-v1"), norm_obs=normalize, clip_obs=1.5)
     model = tiny("metricrl", env).learn(100)
-    raw = model.policy.centres.numpy() + 0.01
+    # Half of them lie where VecNormalize clips.
+    raw = np.concatenate([model.policy.centres.numpy() + 0.01, model.policy.centres.numpy() * 1.5 + 0.3])
     model.save("model")
     MetricRL.load("model").export("rules.json", ["cos", "sin", "θ'"])
     [code] = [
@@ -99,6 +102,7 @@ def test_the_manuals_numpy_reproduces_the_policy_without_torch(normalize):
 
 def test_inspect_prints_the_rules_and_draws_the_prototypes(capsys):
     sb3_ext("train", *tiny_flags("metricrl"), "-n", 30)
+    capsys.readouterr()
     command = (
         "inspect",
         "logs/metricrl/Pendulum-v1_1/Pendulum-v1.zip",
@@ -110,10 +114,25 @@ def test_inspect_prints_the_rules_and_draws_the_prototypes(capsys):
         1,
     )
     sb3_ext(*command, "--feature-names", "[b]x", "y", "speed")
-    assert "[b]x" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "[b]x" in printed and "Does" in printed and max(map(len, printed.splitlines())) <= 80
     assert {path.name for path in Path("views").iterdir()} == {"activations.png", "prototypes.png", "rules.json"}
     with pytest.raises(ValueError, match="has 1 names, but an observation has 3"):
         sb3_ext(*command, "--feature-names", "x")
+
+
+def test_the_actions_that_are_shown_are_those_that_the_environment_gets():
+    model = tiny("metricrl").learn(30)
+    model.policy.actions.data *= 1000
+    acted = model.predict(model.policy.centres.numpy(), deterministic=True)[0]
+    assert np.abs(acted).max() == 2 and np.allclose(views._applied(model), acted)
+
+
+def test_scales_follow_a_spread_that_grows():
+    env = gym.wrappers.TransformObservation(ToyEnv(), lambda obs: obs * reach, None)
+    model, reach = tiny("metricrl", env, max_kl=0.03), 0.01
+    first, reach = model.learn(10).policy.distance_scale.clone(), 1
+    assert (model.learn(200).policy.distance_scale > 20 * first).all()
 
 
 def test_scales():

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -42,7 +43,7 @@ def test_sampled_options_follow_the_high_policy():
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 def test_with_one_option_the_loss_and_gradients_are_ppos(env_id):
     settings = dict(n_steps=40, batch_size=80, n_epochs=1, ent_coef=0.1, learning_rate=0.0, max_grad_norm=1e9, seed=0)
-    settings["target_kl"] = None
+    settings |= dict(target_kl=None, gamma=0.99)
     ours = tiny("option_ppo", make_vec_env(env_id, 2, env_kwargs=dict(max_episode_steps=15)), n_options=1, **settings).learn(
         80
     )
@@ -51,7 +52,8 @@ def test_with_one_option_the_loss_and_gradients_are_ppos(env_id):
     buffer = stock.rollout_buffer
     buffer.observations[:], buffer.actions[:] = rollout.observations, rollout.actions.view(40, 2, 1)
     buffer.values[:], buffer.log_probs[:] = rollout.record["value"], rollout.record["log_prob"]
-    buffer.rewards[:] = rollout.rewards + 0.99 * rollout.following["value"] * (rollout.dones & ~rollout.terminations)
+    rewards = rollout.rewards / ours._reward_totals.plus(rollout.rewards.numpy(), rollout.dones.numpy()).unit(0.99)
+    buffer.rewards[:] = rewards + 0.99 * rollout.following["value"] * (rollout.dones & ~rollout.terminations)
     buffer.episode_starts[1:], buffer.full = rollout.dones[:-1], True
     buffer.compute_returns_and_advantage(rollout.following["value"][-1], rollout.dones[-1].numpy())
 
@@ -112,7 +114,7 @@ def test_the_target_comes_from_the_target_network():
 def test_policies_learn_from_every_fresh_step_and_no_other():
     env = make_vec_env(ToyEnv, 3, env_kwargs=dict(action="discrete"))
     model = tiny("option_critic", env, buffer_size=21).learn(24)
-    fresh, stored = model._fresh_transitions(), model.replay_buffer
+    fresh, stored = model._latest_transitions(model._n_fresh_steps), model.replay_buffer
     assert stored.pos == 1
     np.testing.assert_array_equal(fresh.observations, stored.observations[[0, 6]].reshape(6, 3))
     np.testing.assert_array_equal(fresh.actions, stored.actions[[0, 6]].reshape(6, 2))
@@ -140,3 +142,12 @@ def test_balancing_gives_a_less_valued_option_its_share(balance_rate, low, high)
     model.policy.q_net[-1].bias.data = th.tensor([1.0, 0])
     options = model.learn(400).replay_buffer.actions[100:400, 0, 1]
     assert low <= (options == 0).mean() <= high
+
+
+@pytest.mark.parametrize("algo", ["option_critic", "option_ppo"])
+def test_the_units_of_the_reward_leave_the_training_alone(algo):
+    def trained(factor):
+        env = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: factor * reward)
+        return tiny(algo, env).learn(40).policy.q_net[-1].weight
+
+    th.testing.assert_close(trained(1), trained(1024))

@@ -31,6 +31,11 @@ def assert_acts_as(model, file):
     np.testing.assert_allclose(actions, np.load(FOLDER / f"{file}.npy"), atol=1e-5)
 
 
+def with_start_input(name, saved):
+    """Feudal's LSTMs have gained an input, to which a stored model gives no weight."""
+    return th.nn.functional.pad(saved, (0, 1)) if name.endswith("weight_ih_l0") and saved.ndim == 2 else saved
+
+
 @pytest.mark.parametrize(
     "file",
     [*RELEASED, "hmbsac_schedules", "hmbsac_gp", *(f"../v2/{name}" for name in ALGORITHMS), "../v3/hmbsac", "../v3/mbsac"],
@@ -42,6 +47,7 @@ def test_a_model_acts_as_it_did_and_trains_on(file):
     saved, loaded = load_from_zip_file(FOLDER / file, device="cpu")[1]["policy"], model.policy.state_dict()
     if name == "feudal":
         saved, loaded = ({key: weights[key] for key in weights if "critic" not in key} for weights in (saved, loaded))
+        saved = {key: with_start_input(key, weight) for key, weight in saved.items()}
     if name not in ("hmbsac", "mbsac"):
         th.testing.assert_close(loaded, saved)
     assert_acts_as(model, file)
@@ -65,16 +71,23 @@ def test_feudals_recurrent_critics_start_afresh_and_all_else_is_kept(file):
     names = [name for name, _ in model.policy.named_parameters() if name in saved["policy"]]
     for name, moments in zip(names, saved["policy.optimizer"]["state"].values(), strict=True):
         now = model.policy.optimizer.state.get(model.policy.get_parameter(name), {})
-        th.testing.assert_close(now, {} if "critic" in name else moments)
+        th.testing.assert_close(
+            now, {} if "critic" in name else {key: with_start_input(name, moments[key]) for key in moments}
+        )
     assert not model.policy.worker_critic[-1].weight.any() and model.learn(10).policy.worker_critic[-1].weight.any()
 
 
 def test_feudals_critics_without_memory_are_kept():
     model = Feudal.load(FOLDER_2 / "feudal_plain")
     assert_acts_as(model, "../v2/feudal_plain")
-    th.testing.assert_close(
-        model.policy.state_dict(), load_from_zip_file(FOLDER_2 / "feudal_plain", device="cpu")[1]["policy"]
-    )
+    saved = load_from_zip_file(FOLDER_2 / "feudal_plain", device="cpu")[1]["policy"]
+    th.testing.assert_close(model.policy.state_dict(), {key: with_start_input(key, saved[key]) for key in saved})
+
+
+@pytest.mark.parametrize("name", ["feudal", "option_ppo", "option_critic", "metricrl"])
+def test_critics_that_learned_from_rewards_as_they_came_keep_that_unit(name):
+    model = ALGORITHMS[name].cls.load(FOLDER_2 / name)
+    assert model._reward_totals.n_steps == model.num_timesteps and model._reward_totals.unit(model.gamma) == pytest.approx(1)
 
 
 def test_feudals_policy_saved_alone_and_its_managers_lambda():

@@ -54,18 +54,18 @@ def test_it_picks_the_policy_and_the_normalisation(algo, obs):
         model.learn(12)
     normalizer = model.get_vec_normalize_env()
     is_asked = read_mapping(ALGORITHMS[algo].hyperparams)["default"].get("normalize", False)
-    assert (normalizer is not None) == (is_asked and not (algo == "option_critic" and ("image" in obs or obs == "discrete")))
+    assert (normalizer is not None) == is_asked
     if normalizer is not None:
         assert normalizer.norm_reward and normalizer.norm_obs == (obs in ("matrix", "dict", "dict_with_image"))
         assert normalizer.observation_space == OBSERVATION_SPACES[obs]()
 
 
 def test_what_was_picked_is_kept_for_playing_resuming_and_going_on():
-    flags = [*tiny_flags("option_ppo"), "--env", "Tests/Toy-v0", "--env-kwargs", "space:'mixed'", "-n", 10]
+    flags = [*tiny_flags("unreal"), "--env", "Tests/Toy-v0", "--env-kwargs", "space:'mixed'", "action:'discrete'", "-n", 10]
     sb3_ext("train", *flags)
-    sb3_ext("resume", "logs/option_ppo/Tests-Toy-v0_1", "-n", 20)
-    sb3_ext("train", *flags, "-i", "logs/option_ppo/Tests-Toy-v0_1/Tests-Toy-v0.zip")
-    model, _ = load_run(Path("logs/option_ppo/Tests-Toy-v0_2"), 0)
+    sb3_ext("resume", "logs/unreal/Tests-Toy-v0_1", "-n", 20)
+    sb3_ext("train", *flags, "-i", "logs/unreal/Tests-Toy-v0_1/Tests-Toy-v0.zip")
+    model, _ = load_run(Path("logs/unreal/Tests-Toy-v0_2"), 0)
     assert (model.num_timesteps, model.get_vec_normalize_env().norm_obs_keys) == (30, ["a"])
 
 
