@@ -11,22 +11,29 @@ MAX_HORIZON = 1000
 
 
 class RewardTotals(NamedTuple):
-    """Of all steps so far: their number, the sum of their absolute rewards, and the episodes that ended."""
+    """Of all steps so far: their number, the sum of their absolute rewards, the episodes that ended, and the squares' sum."""
 
     n_steps: int = 0
     size: float = 0.0
     n_endings: int = 0
+    squares: float = 0.0
 
     def plus(self, rewards: np.ndarray, dones: np.ndarray) -> "RewardTotals":
         """One bad reading must not set the unit for good. A large reward at an episode's end is taken to be meant."""
         sizes = np.abs(rewards).astype(float)
         if sizes.any():
             sizes = np.where(dones, sizes, sizes.clip(max=LARGEST * np.median(sizes[sizes > 0])))
-        return RewardTotals(self.n_steps + sizes.size, self.size + float(sizes.sum()), self.n_endings + int(dones.sum()))
+        added = sizes.size, float(sizes.sum()), int(dones.sum()), float(np.square(sizes).sum())
+        return RewardTotals._make(total + more for total, more in zip(self, added, strict=True))
 
     def unit(self, gamma: float) -> float:
-        """The mean absolute reward, times the steps that the discount and the endings let count. It is 1 before any reward."""
-        return self.size / (self.n_steps * fading(gamma) + self.n_endings) if self.size > 0 else 1.0
+        """The mean absolute reward, times the steps that the discount and the endings let count. It is 1 before any reward.
+
+        It is at least the mean of the rewards weighted by their size. Otherwise a rare success would count as many units.
+        """
+        if self.size == 0:
+            return 1.0
+        return max(self.size / (self.n_steps * fading(gamma) + self.n_endings), self.squares / self.size)
 
     @classmethod
     def of_unit_one(cls, n_steps: int, gamma: float) -> "RewardTotals":

@@ -56,6 +56,15 @@ def stack(items: list[Batch]) -> Batch:
     return map_parts(lambda *pieces: np.stack(pieces), *items)
 
 
+def count_actions(space: spaces.Space) -> float:
+    """The different actions in a space. A Box is taken to have infinitely many."""
+    if isinstance(space, spaces.Discrete):
+        return int(space.n)
+    if isinstance(space, spaces.MultiDiscrete):
+        return math.prod(space.nvec.flatten().tolist())
+    return 2 ** spaces.flatdim(space) if isinstance(space, spaces.MultiBinary) else math.inf
+
+
 def refuse_shifted(owner: object, *given: spaces.Space) -> None:
     """Refuse what SB3's policies get wrong. They count categories from 0, and fail in training on two other shapes.
 

@@ -91,6 +91,7 @@ class Feudal(StatefulPPO):
         self.manager_gamma = manager_gamma
         self.manager_gae_lambda = manager_gae_lambda
         self.goal_change_coef = goal_change_coef
+        require_integers(self, 1, "horizon")
         n_steps = steps_per_env(n_steps, env, 256, max(64, horizon))
         super().__init__(**arguments_for(StatefulPPO, locals()))
 

@@ -52,12 +52,19 @@ def pretrain(policy: ActorCriticPolicy, expert: Demonstrations, pipeline: Observ
     """Scale the observations by the expert's, and clone."""
     scale_by_expert(policy, expert, pipeline, always=True)
     _fit_actor(policy, batches := Batches(policy, expert, pipeline), n_steps)
-    if batches.is_box and not policy.use_sde:
+    if not any(isinstance(module, ActionUnits) for module in policy.modules()):
+        limit_noise(policy, PRETRAINED_NOISE)
+    elif not policy.use_sde:
         # Noise across the whole range of a plant's actions would throw it far from any state that the clone knows.
-        is_physical = any(isinstance(module, ActionUnits) for module in policy.modules())
-        reach = batches.deviation.new_tensor(policy.action_space.high).flatten()  # type: ignore[attr-defined]
-        most = START_NOISE * batches.deviation if is_physical else PRETRAINED_NOISE * reach
-        policy.log_std.data.clamp_(max=most.log())
+        policy.log_std.data.clamp_(max=(START_NOISE * batches.deviation).log())
+
+
+def limit_noise(policy: ActorCriticPolicy, share: float) -> None:
+    """Keep a Gaussian policy's deviations within this share of half the actions' range."""
+    if isinstance(space := policy.action_space, spaces.Box) and not policy.use_sde:
+        reach = policy.log_std.new_tensor(space.high / 2 - space.low / 2).flatten()
+        # An action whose bounds are equal is clipped anyway.
+        policy.log_std.data.clamp_(max=(share * reach.where(reach > 0, 1)).log())
 
 
 class Batches:

@@ -46,6 +46,8 @@ class DAC(Adversarial, CompiledSAC):
     :param pretrain_steps: Gradient steps of behaviour cloning before the first update.
     :param cloning_coef: The weight of the error on the expert's actions in the actor's loss, or its schedule.
     :param expert_ratio: The share of the expert's own transitions in each of SAC's batches.
+    :param full_rate_updates: After this many updates, all learning rates fall as one over the root of the updates so far, so
+        that the agent and the discriminator settle. An update counts as far as the agent passes for the expert. 0 turns it off.
     :param discriminator_steps: The discriminator's gradient steps after each ``train_freq`` steps.
     :param policy_delay: Critic updates for each update of the actor and the entropy coefficient.
     :param torch_compile: Compile the update. "auto" does where that works and the run is long enough to repay it.
@@ -55,6 +57,8 @@ class DAC(Adversarial, CompiledSAC):
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "discriminator_kwargs", "state_only")
     _holding: ClassVar[dict[str, Any]] = {"cloning_coef": 100.0}
     policy: DACPolicy
+    # The updates so far, each weighted by the agent's ``likeness`` to the expert.
+    _n_close_updates = 0.0
 
     def __init__(
         self,
@@ -69,6 +73,7 @@ class DAC(Adversarial, CompiledSAC):
         pretrain_steps: int = 2000,
         cloning_coef: ScheduleLike = 10.0,
         expert_ratio: float = 0.25,
+        full_rate_updates: int = 800,
         discriminator_learning_rate: ScheduleLike = 1e-3,
         discriminator_steps: int = 1,
         discriminator_batch_size: int = 256,
@@ -104,6 +109,7 @@ class DAC(Adversarial, CompiledSAC):
         self.pretrain_steps = pretrain_steps
         self.cloning_coef = cloning_coef
         self.expert_ratio = expert_ratio
+        self.full_rate_updates = full_rate_updates
         self.discriminator_learning_rate = discriminator_learning_rate
         self.discriminator_steps = discriminator_steps
         self.discriminator_batch_size = discriminator_batch_size
@@ -119,7 +125,7 @@ class DAC(Adversarial, CompiledSAC):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        require_integers(self, 0, "learning_starts")
+        require_integers(self, 0, "learning_starts", "full_rate_updates")
         require_integers(self, -1, "gradient_steps")
         require_between("cloning_coef", self._now("cloning_coef"), 0, math.inf)
         require_between("expert_ratio", self.expert_ratio, 0, 0.9)
@@ -206,14 +212,14 @@ class DAC(Adversarial, CompiledSAC):
         normalize = Normalizer(self._vec_normalize_env, self.policy.layout, self.device)
         if not (self._is_pretrained and self.discriminator.is_scaled):
             self._start(real.sample(N_SCALE_SAMPLES), normalize)
-        size = self.discriminator_batch_size
-        self._log_discriminator(
-            [
-                self._discriminator_step(self._side(self._expert_sample(size)), self._side(real.sample(size)))
-                for _ in range(self.discriminator_steps)
-            ]
-        )
-        rate = self.lr_schedule(self._current_progress_remaining)
+        size, share = self.discriminator_batch_size, losses.share_of_rate(self._n_close_updates, self.full_rate_updates)
+        statistics = [
+            self._discriminator_step(self._side(self._expert_sample(size)), self._side(real.sample(size)), share)
+            for _ in range(self.discriminator_steps)
+        ]
+        accuracy = self._log_discriminator(statistics)
+        self._n_close_updates += gradient_steps * losses.likeness(accuracy)
+        rate = share * self.lr_schedule(self._current_progress_remaining)
         self._set_learning_rate(rate)
         flags = self._actor_turns(gradient_steps)
         structure, learner = self._learner()

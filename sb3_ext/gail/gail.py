@@ -20,7 +20,7 @@ from sb3_ext.common.spaces import take
 from sb3_ext.demonstrations.data import Demonstrations
 from sb3_ext.demonstrations.loading import DemonstrationsLike, describe
 from sb3_ext.gail import losses
-from sb3_ext.gail.cloning import Batches, adapt_to_expert, clone_behaviour, pretrain
+from sb3_ext.gail.cloning import Batches, adapt_to_expert, clone_behaviour, limit_noise, pretrain
 from sb3_ext.gail.discriminator import Steps
 from sb3_ext.gail.imitating import Adversarial
 from sb3_ext.gail.policies import SCALED_POLICIES
@@ -30,6 +30,8 @@ from sb3_ext.onpolicy.episode_returns import EpisodeReturns
 
 # After cloning, the critic learns alone from this many rollouts.
 N_CRITIC_ROLLOUTS = 2
+# A schedule may end at 0, where a Gaussian has no density.
+LEAST_NOISE = 1e-3
 
 
 class GAIL(Adversarial, ExtOnPolicy, PPO):
@@ -47,11 +49,14 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         model that is given another number clones again.
     :param cloning_coef: The weight of the error on the expert's actions in PPO's loss, or its schedule.
     :param cloning_steps: Gradient steps of cloning alone after each PPO update, at its learning rate.
+    :param noise_limit: The most that the deviation of a Box's actions may be after an update, as a share of half their range,
+        or its schedule. As it falls, PPO meets and mends the failures of the deterministic policy. None sets no limit.
     :param discriminator_steps: The discriminator's gradient steps after each rollout.
     :param discriminator_batch_size: Samples from each side in one of them.
     :param discriminator_kwargs: ``net_arch`` and ``activation_fn``.
     :param discriminator_learning_rate: A number or a schedule.
     :param n_steps: By default 2,048 over all environments.
+    :param policy_kwargs: Those of PPO's policy. By default it has two layers of 128, with ReLU.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = SCALED_POLICIES
@@ -72,6 +77,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         pretrain_steps: int = 2000,
         cloning_coef: ScheduleLike = "lin_1_0.1",
         cloning_steps: int = 0,
+        noise_limit: ScheduleLike | None = "exp_0.4_0.04",
         discriminator_learning_rate: ScheduleLike = 1e-3,
         discriminator_steps: int = 20,
         discriminator_batch_size: int = 256,
@@ -80,8 +86,8 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         n_steps: int | None = None,
         batch_size: int = 512,
         n_epochs: int = 5,
-        gamma: float = 0.97,
-        gae_lambda: float = 0.9,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
         clip_range: ScheduleLike = 0.2,
         clip_range_vf: ScheduleLike | None = None,
         normalize_advantage: bool = True,
@@ -105,6 +111,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         shared = arguments_for(PPO, locals())
         shared["_init_setup_model"] = False
         super().__init__(**shared)
+        self.policy_kwargs = {"net_arch": [128, 128], "activation_fn": th.nn.ReLU} | self.policy_kwargs
         self.demonstrations = demonstrations
         self.reward_form = reward_form
         self.absorbing_states = absorbing_states
@@ -113,6 +120,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         self.pretrain_steps = pretrain_steps
         self.cloning_coef = cloning_coef
         self.cloning_steps = cloning_steps
+        self.noise_limit = noise_limit
         self.discriminator_learning_rate = discriminator_learning_rate
         self.discriminator_steps = discriminator_steps
         self.discriminator_batch_size = discriminator_batch_size
@@ -135,6 +143,8 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         super()._check_settings()
         require_integers(self, 0, "cloning_steps")
         require_between("cloning_coef", self._now("cloning_coef"), 0, math.inf)
+        if self.noise_limit is not None:
+            require_between("noise_limit", self._now("noise_limit"), 0, math.inf)
 
     @classmethod
     def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
@@ -176,6 +186,8 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         self._train_discriminator(self._expert_data(), self._rollout)
         self._replace_rewards(self._rollout)
         self._update_policy()
+        if self.noise_limit is not None:
+            limit_noise(self.policy, max(self._now("noise_limit"), LEAST_NOISE))
         if self.cloning_steps > 0:
             assert self.env is not None
             rate = self.lr_schedule(self._current_progress_remaining)

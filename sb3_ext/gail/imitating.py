@@ -132,10 +132,10 @@ class Adversarial(Imitating):
             self.discriminator.is_scaled.fill_(False)
         return not self.discriminator.is_scaled
 
-    def _discriminator_step(self, expert: list[Tensor], agent: list[Tensor]) -> Tensor:
+    def _discriminator_step(self, expert: list[Tensor], agent: list[Tensor], share_of_rate: float = 1.0) -> Tensor:
         """One gradient step on the two sides' ``Discriminator.inputs``. It returns the ``STATISTICS``."""
         network = self.discriminator
-        update_learning_rate(self.discriminator_optimizer, self._now("discriminator_learning_rate"))
+        update_learning_rate(self.discriminator_optimizer, share_of_rate * self._now("discriminator_learning_rate"))
         expert_logits, agent_logits = network([th.cat(pair) for pair in zip(expert, agent, strict=True)]).chunk(2)
         expert_loss, agent_loss = losses.discriminator_losses(expert_logits, agent_logits)
         penalty = th.zeros_like(expert_loss)
@@ -147,10 +147,14 @@ class Adversarial(Imitating):
         accuracies = (expert_logits > 0).float().mean(), (agent_logits < 0).float().mean()
         return th.stack([expert_loss, agent_loss, *accuracies, penalty]).detach()
 
-    def _log_discriminator(self, statistics: list[Tensor]) -> None:
-        if statistics:
-            for name, value in zip(STATISTICS, th.stack(statistics).mean(0).tolist(), strict=True):
-                self.logger.record(f"discriminator/{name}", value)
+    def _log_discriminator(self, statistics: list[Tensor]) -> float:
+        """Returns the mean accuracy on both sides, and 1 if there was no step."""
+        if not statistics:
+            return 1.0
+        means = dict(zip(STATISTICS, th.stack(statistics).mean(0).tolist(), strict=True))
+        for name, value in means.items():
+            self.logger.record(f"discriminator/{name}", value)
+        return (means["expert_accuracy"] + means["agent_accuracy"]) / 2
 
     def predict_reward(self, observation: Batch, action: np.ndarray | None = None) -> np.ndarray:
         """The learned reward of one step, or of a batch of them.

@@ -1,5 +1,6 @@
 """GAIL's maths. A logit h is positive where the discriminator believes that it sees the expert."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch as th
@@ -39,3 +40,13 @@ def gradient_penalty(
 def absorbing_return(reward: Tensor, gamma: float) -> Tensor:
     """What a terminating step earns by staying in the absorbing state for ever after (Kostrikov et al. 2019)."""
     return gamma * reward / (1 - gamma)
+
+
+def likeness(accuracy: float) -> float:
+    """0 where the discriminator never errs, and 1 where it can only guess."""
+    return min(2 * (1 - accuracy), 1.0) ** 2
+
+
+def share_of_rate(n_updates: float, n_at_full_rate: int) -> float:
+    """Two players who keep answering each other at a constant rate need never settle. With ``n_at_full_rate`` 0, it is 1."""
+    return math.sqrt(n_at_full_rate / n_updates) if 0 < n_at_full_rate < n_updates else 1.0

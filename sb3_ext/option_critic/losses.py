@@ -64,6 +64,11 @@ def is_wanted(diversities: Tensor, target: float | None) -> Tensor | float:
     return 1.0 if target is None else (diversities.mean() < target).float()
 
 
+def room_to_differ(n_actions: float, n_options: int) -> float:
+    """The largest mean ``diversity`` that so many actions allow, as a share of the largest that the options do."""
+    return 1.0 if n_actions >= n_options else math.log(n_actions) / math.log(n_options)
+
+
 def usage_entropy(log_probs: Tensor) -> Tensor:
     """The entropy of the mean of (batch, options) choices. Each state may favour one option, as long as not all the same."""
     log_shares = log_probs.logsumexp(0) - math.log(len(log_probs))

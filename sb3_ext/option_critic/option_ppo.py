@@ -15,7 +15,7 @@ from sb3_ext.common.losses import advantages, approximate_kl, of_index
 from sb3_ext.common.reward_unit import totals_of_old_model
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
-from sb3_ext.common.spaces import Batch, map_parts, take
+from sb3_ext.common.spaces import Batch, count_actions, map_parts, take
 from sb3_ext.onpolicy.stateful_ppo import Rollout, StatefulPPO
 from sb3_ext.option_critic import losses
 from sb3_ext.option_critic.policies import OptionPPOCnnPolicy, OptionPPOPolicy
@@ -69,7 +69,7 @@ class OptionPPO(StatefulPPO):
         deliberation_cost: float = 0.02,
         option_ent_coef: float = 0.0,
         usage_ent_coef: ScheduleLike = 0.5,
-        diversity_coef: ScheduleLike = 0.2,
+        diversity_coef: ScheduleLike = 0.35,
         diversity_target: float | None = 0.45,
         learning_rate: ScheduleLike = "lin_0.002_0.0002",
         n_steps: int | None = None,
@@ -166,7 +166,10 @@ class OptionPPO(StatefulPPO):
         entropy, diversity = of_index(entropies, batch.option).mean(), losses.diversity(log_probs, batch.option).mean()
         option_entropy = -(high_log_probs.exp() * high_log_probs).sum(1).mean()
         bonus = self.ent_coef * entropy + self.option_ent_coef * option_entropy
-        bonus += self._now("diversity_coef") * losses.is_wanted(diversity, self.diversity_target) * diversity
+        # With few actions, options can differ only by doing the opposite, and a full bonus would outweigh the task.
+        room = losses.room_to_differ(count_actions(self.action_space), self.n_options)
+        target = None if self.diversity_target is None else room * self.diversity_target
+        bonus += room * self._now("diversity_coef") * losses.is_wanted(diversity, target) * diversity
         bonus += self._now("usage_ent_coef") * losses.usage_entropy(high_log_probs)
         return {
             "loss": low_loss + high_loss + self.vf_coef * value_loss - bonus,

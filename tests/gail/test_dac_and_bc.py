@@ -144,3 +144,12 @@ def test_dac_rewards_its_batches_as_predict_reward_does_and_learns_from_states_a
     np.testing.assert_allclose(model._rewards(steps), expected, atol=1e-5)
     states = {name: array for name, array in EXPERT.items() if name != "actions"}
     assert tiny("dac", Heater(), demonstrations=states, state_only=True).learn(30)._n_updates > 0
+
+
+def test_both_players_slow_down_together():
+    model = tiny("dac", full_rate_updates=4, learning_rate=0.01, discriminator_learning_rate=0.1).learn(30)
+    assert 0 < model._n_close_updates <= model._n_updates
+    model._n_close_updates = 400
+    model.train(1, 8)
+    optimizers = model.actor_optimizer, model.critic_optimizer, model.discriminator_optimizer
+    assert [optimizer.param_groups[0]["lr"] for optimizer in optimizers] == pytest.approx([0.001, 0.001, 0.01])

@@ -124,7 +124,7 @@ def test_cloning_happens_once_and_holds_under_normalisation():
     obs = np.random.default_rng(0).uniform(0.6, 1, (200, 3))
     data = {"observations": obs, "actions": 2 * (obs[:, :2] - 0.8)}
     env = VecNormalize(make_vec_env(ToyEnv))
-    model = tiny("gail", env, demonstrations=data, pretrain_steps=500, learning_rate=0.0, n_steps=500)
+    model = tiny("gail", env, demonstrations=data, pretrain_steps=500, learning_rate=0.0, n_steps=500, noise_limit=None)
     # The agent's observations are nothing like the expert's, and must not drag the statistics away.
     model.learn(1000)
     actions = model.predict(env.normalize_obs(obs), deterministic=True)[0]
@@ -174,3 +174,10 @@ def test_a_list_of_files_is_saved_by_name_and_data_is_not():
     for given, saved in (([name] * 2, [name] * 2), ([name, load_demonstrations(name, gym.make("Pendulum-v1"))], None)):
         GAIL("MlpPolicy", "Pendulum-v1", given).save("model")
         assert GAIL.load("model").demonstrations == saved
+
+
+@pytest.mark.parametrize(("limit", "deviation"), [("lin_0.4_0.1", 0.2), (None, 1.0), ("lin_0.4", 0.002)])
+def test_the_noise_ends_within_its_limit(limit, deviation):
+    model = tiny("gail", "Pendulum-v1", noise_limit=limit, pretrain_steps=0, learning_rate=0.0)
+    model.learn(2 * model.n_steps)
+    assert model.policy.log_std.exp().item() == pytest.approx(deviation, rel=1e-4)

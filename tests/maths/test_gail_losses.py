@@ -46,3 +46,12 @@ def test_gradient_penalty_flattens_steep_slopes_alone(slope, gradient):
 
 def test_absorbing_return_is_the_discounted_sum_from_the_next_step():
     assert losses.absorbing_return(th.tensor(2.0), 0.9).item() == pytest.approx(sum(2 * 0.9**t for t in range(1, 500)))
+
+
+@pytest.mark.parametrize(("n_updates", "full", "share"), [(0, 100, 1), (100, 100, 1), (400, 100, 0.5), (400, 0, 1)])
+def test_the_rate_falls_with_the_root_of_the_updates(n_updates, full, share):
+    assert losses.share_of_rate(n_updates, full) == share
+
+
+def test_likeness_runs_from_a_perfect_discriminator_to_one_that_guesses():
+    assert [losses.likeness(accuracy) for accuracy in (1, 0.75, 0.5, 0.3)] == [0, 0.25, 1, 1]

@@ -2,7 +2,9 @@ import math
 
 import pytest
 import torch as th
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
+from sb3_ext.common.spaces import count_actions
 from sb3_ext.option_critic import losses
 
 Q_VALUES, OPTION = th.tensor([[10.0, 2, -99], [10, 2, -99]]), th.tensor([1, 0])
@@ -63,3 +65,11 @@ def test_usage_shortfall():
 
 def test_diversity_is_wanted_only_below_its_target():
     assert [float(losses.is_wanted(th.tensor([0.0, 0.4]), target)) for target in (0.3, 0.1, None)] == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("space", "expected"),
+    [(Discrete(2), 1 / 4), (Discrete(20), 1), (MultiDiscrete([2, 4]), 3 / 4), (MultiBinary(2), 1 / 2), (Box(0, 1), 1)],
+)
+def test_few_actions_leave_options_less_room_to_differ(space, expected):
+    assert losses.room_to_differ(count_actions(space), 16) == pytest.approx(expected)

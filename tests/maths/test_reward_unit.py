@@ -12,8 +12,10 @@ def unit(rewards, endings, gamma):
     ("rewards", "endings", "gamma", "expected"),
     [
         ([-2] * 50, [], 0.9, 20),
-        # One reward in each episode of 5 steps.
-        ([0, 0, 0, 0, 3] * 2, [4, 9], 0.9, 2),
+        ([2] * 10, [4, 9], 0.9, 20 / 3),
+        # One success in ten episodes counts as one unit, also beside a small cost for each step.
+        ([0] * 49 + [3], range(4, 50, 5), 0.9, 3),
+        ([-0.01] * 50 + [3], [50], 0.9, 9.005 / 3.5),
         ([1] * 10, [], 1, 1000),
         ([0] * 10, [9], 0.9, 1),
     ],
@@ -24,7 +26,7 @@ def test_the_unit_is_about_a_return(rewards, endings, gamma, expected):
 
 def test_a_huge_reward_counts_in_full_only_at_an_ending():
     rewards = [1] * 99 + [1e9]
-    assert unit(rewards, [], 0) == pytest.approx(1.99) and unit(rewards, [99], 0) > 1e6
+    assert unit(rewards, [], 0) == pytest.approx((99 + 100**2) / (99 + 100)) and unit(rewards, [99], 0) > 1e6
 
 
 def test_the_unit_scales_with_the_rewards():
