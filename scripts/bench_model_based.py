@@ -1,9 +1,9 @@
 """Time HMBSAC with its shipped Hopper config. Run it on an idle machine, with no thread count set.
 
-    python scripts/bench_model_based.py
+    python scripts/bench_model_based.py [--only hopper | history]
 
 It compares a step with stock SAC's, an update with its own matrix products, and PyTorch's default threads with one
-thread while another program keeps a core busy. On the heater, it compares a step with a history of 8 and one without. The
+thread while another program keeps a core busy. On Pendulum, it compares a step with a history of 8 and one without. The
 rivals take turns, so that a slow moment falls on all of them alike.
 """
 
@@ -88,10 +88,7 @@ def products_of_an_update(settings: dict[str, Any]) -> Callable[[], None]:
     return job
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=5)
-    n_rounds = parser.parse_args().rounds
+def hopper(n_rounds: int) -> None:
     settings = read_mapping(ALGORITHMS["hmbsac"].hyperparams)[ENV]
     del settings["n_timesteps"]
     # From PLENTY steps on, a step has the cost that it keeps for the rest of a run.
@@ -113,11 +110,24 @@ def main() -> None:
     # Linux counts in KiB.
     print(f"Peak memory, with SAC in the same process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
 
+
+def history(n_rounds: int) -> None:
+    """The task needs none, so that both models fit it and make the usual number of updates."""
     jobs = {}
-    for history in (8, 0):
-        heater = HMBSAC("MlpPolicy", "SB3Ext/Heater-v0", seed=0, torch_compile=True, learning_starts=PLENTY, history=history)
-        jobs[f"history={history}"] = steps(heater.learn(PLENTY + 10), 1)
-    compare("A step on the heater", jobs, STEPS, n_rounds)
+    for length in (8, 0):
+        model = HMBSAC("MlpPolicy", "Pendulum-v1", seed=0, torch_compile=True, learning_starts=PLENTY, history=length)
+        jobs[f"history={length}"] = steps(model.learn(PLENTY + 10), 1)
+    compare("A step on Pendulum", jobs, STEPS, n_rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=["hopper", "history"])
+    args = parser.parse_args()
+    for part in (hopper, history):
+        if args.only in (None, part.__name__):
+            part(args.rounds)
 
 
 if __name__ == "__main__":
