@@ -25,7 +25,7 @@ if __name__ == "__main__":
     parser.add_argument("logs", type=Path, nargs="+", help="the sweeps' folders")
     th.set_num_threads(1)
     for folder in parser.parse_args().logs:
-        for summary in sorted(folder.glob("*/*/seed_*/*/*/summary.json")):
+        for summary in sorted(folder.glob("*/feudal*/seed_*/*/*/summary.json")):
             model, _ = load_run(summary.parent, seed=10_000)
             with th.no_grad():
                 print(summary.parents[2].relative_to(folder), goals(model), flush=True)

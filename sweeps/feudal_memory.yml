@@ -1,18 +1,20 @@
+# The POPGym task needs the benchmarks extra.
 algos: [feudal]
-envs: [SB3Ext/TMaze-v0]
-seeds: [30, 31, 32, 33, 34]
-eval_freq: 32000
+seeds: [50, 51, 52, 53, 54]
 eval_episodes: 50
 n_eval_envs: 25
-save_freq: 400000
+save_freq: 600000
 variants:
   short:
-  long:
-    env_kwargs: {length: 40}
-    n_timesteps: 192000
+    envs: [SB3Ext/TMaze-v0]
     eval_freq: 64000
-    hyperparams: {horizon: 50}
-  "":
+  door:
     envs: [MiniGrid-DoorKey-5x5-v0]
     gym_packages: [minigrid]
-    eval_freq: 51200
+    seeds: [50, 51, 52]
+    eval_freq: 102400
+  first:
+    envs: [popgym-RepeatFirstEasy-v0]
+    gym_packages: [popgym]
+    n_timesteps: 500000
+    eval_freq: 250000

@@ -58,7 +58,7 @@ class FeudalPolicy(StatefulPolicy):
     :param embedding_dim: k: the size of the goals' embedding, through which alone the worker acts.
     :param lstm_hidden_size: The size of the worker's LSTM, and of the encoding that both levels share.
     :param random_goal_prob: The chance that a goal is replaced by a random one, unless acting deterministically.
-    :param memory_span: The steps that the slowest cells of each LSTM remember before any training.
+    :param memory_span: The steps that the slowest cells of the manager's LSTM remember before any training.
     """
 
     def __init__(
@@ -90,7 +90,8 @@ class FeudalPolicy(StatefulPolicy):
         critic_arch = [*self.net_arch, width]
         # The critics start at 0, or both levels would chase their noise until the first sparse reward.
         self.manager_critic = self._mlp(n_features, 1, 0, critic_arch)
-        self.worker_lstm = lasting_lstm(width, width, memory_span)
+        # With a long memory of its own, the worker would not need the goals, and would learn less steadily.
+        self.worker_lstm = lasting_lstm(width, width, 2)
         self.action_embeddings = self._mlp(width, self.n_action_parameters * embedding_dim, 0.1, [])
         self.goal_embedding = nn.Linear(goal_dim, embedding_dim, bias=False)
         nn.init.orthogonal_(self.goal_embedding.weight)

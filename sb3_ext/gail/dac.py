@@ -47,7 +47,7 @@ class DAC(Adversarial, CompiledSAC):
     :param cloning_coef: The weight of the error on the expert's actions in the actor's loss, or its schedule.
     :param expert_ratio: The share of the expert's own transitions in each of SAC's batches.
     :param full_rate_updates: After this many updates, all learning rates fall as one over the root of the updates so far, so
-        that the agent and the discriminator settle. An update counts as far as the agent passes for the expert. 0 turns it off.
+        that the agent and the discriminator settle. An update counts as far as the agent passes for the expert. 0 is never.
     :param discriminator_steps: The discriminator's gradient steps after each ``train_freq`` steps.
     :param policy_delay: Critic updates for each update of the actor and the entropy coefficient.
     :param torch_compile: Compile the update. "auto" does where that works and the run is long enough to repay it.
@@ -214,7 +214,7 @@ class DAC(Adversarial, CompiledSAC):
             self._start(real.sample(N_SCALE_SAMPLES), normalize)
         size, share = self.discriminator_batch_size, losses.share_of_rate(self._n_close_updates, self.full_rate_updates)
         statistics = [
-            self._discriminator_step(self._side(self._expert_sample(size)), self._side(real.sample(size)), share)
+            self._discriminator_step(self._side(self._expert_sample(size)), self._side(real.sample(size)), share_of_rate=share)
             for _ in range(self.discriminator_steps)
         ]
         accuracy = self._log_discriminator(statistics)

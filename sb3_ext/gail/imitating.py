@@ -132,7 +132,7 @@ class Adversarial(Imitating):
             self.discriminator.is_scaled.fill_(False)
         return not self.discriminator.is_scaled
 
-    def _discriminator_step(self, expert: list[Tensor], agent: list[Tensor], share_of_rate: float = 1.0) -> Tensor:
+    def _discriminator_step(self, expert: list[Tensor], agent: list[Tensor], *, share_of_rate: float = 1.0) -> Tensor:
         """One gradient step on the two sides' ``Discriminator.inputs``. It returns the ``STATISTICS``."""
         network = self.discriminator
         update_learning_rate(self.discriminator_optimizer, share_of_rate * self._now("discriminator_learning_rate"))

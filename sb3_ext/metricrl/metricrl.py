@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch as th
@@ -31,6 +31,9 @@ from sb3_ext.onpolicy.base import ExtOnPolicy
 from sb3_ext.onpolicy.episode_returns import EpisodeReturns
 from sb3_ext.onpolicy.units import follow_units, turn_on_scaling
 
+# What the entropy may fall by in an iteration: the paper's, and the most in a short run.
+SLOWEST_DECAY, FASTEST_DECAY = 0.0075, 0.05
+
 
 class Samples(NamedTuple):
     """A rollout's raw states, its actions as offsets from the default expert's, and their standardised advantages."""
@@ -50,7 +53,8 @@ class MetricRL(ExtOnPolicy):
         "auto" to learn them. Only with given scales are the experts trained by ``n_epochs`` and the three rates below.
     :param max_kl: The bound on each iteration's change of the policy, or its schedule.
     :param entropy_decay: The most that the entropy of each action falls in an iteration. With given scales, as in the paper,
-        it is that of all actions together, once their entropy has halved.
+        it is that of all actions together, once their entropy has halved. "auto" allows one nat over the whole run, but
+        from 0.0075 to 0.05 in an iteration.
     :param swap: On every second iteration, move centres to states where they tell the experts apart better.
     :param delete: On those iterations, replace experts that the policy can do without.
     :param n_proposals: The moves compared in one attempt to swap.
@@ -82,7 +86,7 @@ class MetricRL(ExtOnPolicy):
         temperature: float = 1.0,
         distance_scale: float | Sequence[float] | str = "auto",
         max_kl: ScheduleLike = "piecewise_0.3:0.04_1:0.002",
-        entropy_decay: float = 0.0075,
+        entropy_decay: float | Literal["auto"] = "auto",
         swap: bool = True,
         delete: bool = True,
         n_proposals: int = 500,
@@ -198,6 +202,13 @@ class MetricRL(ExtOnPolicy):
         # A schedule may end at 0, where the projections have no gradient.
         return max(self._now("max_kl"), losses.SLACK)
 
+    @property
+    def _entropy_step(self) -> float:
+        if self.entropy_decay != "auto":
+            return self.entropy_decay
+        # A run that ends with its first noise has tuned the mean for that noise, and not for acting without it.
+        return min(max(self.n_steps * self.n_envs / max(self._total_timesteps, 1), SLOWEST_DECAY), FASTEST_DECAY)
+
     def _flat(self, array: np.ndarray) -> Tensor:
         return th.as_tensor(array, dtype=th.float32, device=self.device).reshape(self.n_steps * self.n_envs, -1)
 
@@ -269,7 +280,7 @@ class MetricRL(ExtOnPolicy):
             losses.entropy(log_std).item(),
         )
         self._n_floor_iterations += self._n_floor_iterations > 0 or current <= initial / 2
-        floor = losses.entropy_floor(initial, self._n_floor_iterations, self.entropy_decay, current)
+        floor = losses.entropy_floor(initial, self._n_floor_iterations, self._entropy_step, current)
         return None if floor is None else floor + self.policy.log_action_unit.sum().item()
 
     def _improve(self, samples: Samples, anchor: Anchor, min_entropy: float | None, hold_weights: bool) -> None:
@@ -310,7 +321,7 @@ class MetricRL(ExtOnPolicy):
             (samples.actions - anchor.mean) / anchor.log_std.exp(),
         )
         step = natural.direction(placement.jacobian(shape), noise, samples.advantages, *shape.springs(self._spread()), max_kl)
-        self.logger.record("train/entropy_floor", floor := losses.entropy(anchor.log_std - self.entropy_decay).item())
+        self.logger.record("train/entropy_floor", floor := losses.entropy(anchor.log_std - self._entropy_step).item())
         scale, mixture = natural.within_bounds(placement, shape, step, anchor, max_kl, floor)
         for parameter, value in zip((policy.distance_scale, *policy.mixture), (scale, *mixture), strict=True):
             parameter.copy_(value)

@@ -21,7 +21,8 @@ def check_settings(model: Any) -> None:
     require_integers(model, 3, "n_experts")
     require_integers(model, 1, "n_proposals", "critic_epochs", "n_steps")
     require_booleans(model, "swap", "delete")
-    require_between("entropy_decay", model.entropy_decay, 0, math.inf)
+    if model.entropy_decay != "auto":
+        require_between('entropy_decay, unless it is "auto",', model.entropy_decay, 0, math.inf)
     require_between("temperature", model.temperature, 1e-9, math.inf)
     require_between("max_kl", make_schedule(model.max_kl, "max_kl")(1), 1e-9, math.inf)
     for name in RATES:

@@ -71,7 +71,7 @@ class OptionCritic(ExtOffPolicy):
         diversity_coef: ScheduleLike = 0.01,
         diversity_target: float | None = 0.3,
         balance_rate: float = 0.002,
-        learning_rate: ScheduleLike = "lin_0.001_0.00001",
+        learning_rate: ScheduleLike = "lin_0.0013_0.00001",
         buffer_size: int = 10_000,
         learning_starts: int = 500,
         batch_size: int = 256,

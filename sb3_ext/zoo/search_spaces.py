@@ -81,7 +81,7 @@ def _metricrl(trial: optuna.Trial) -> None:
     _on_policy(trial)
     trial.suggest_float("temperature", 0.1, 10, log=True)
     trial.suggest_float("max_kl", 0.005, 0.1, log=True)
-    trial.suggest_float("entropy_decay", 1e-3, 0.03, log=True)
+    trial.suggest_categorical("entropy_decay", ["auto", 0.002, 0.0075, 0.03])
 
 
 def _dqn(trial: optuna.Trial) -> None:

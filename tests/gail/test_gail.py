@@ -140,7 +140,8 @@ def test_either_kind_of_cloning_holds_the_policy_to_the_expert_while_ppo_trains(
 
     def error(steps, coef):
         settings = dict(pretrain_steps=0, cloning_steps=steps, cloning_coef=coef, learning_rate=0.01, n_epochs=20)
-        model = tiny("gail", ToyEnv(), demonstrations=data, **settings)
+        networks = dict(net_arch=[64, 64], activation_fn=th.nn.Tanh)
+        model = tiny("gail", ToyEnv(), demonstrations=data, policy_kwargs=networks, **settings)
         return np.abs(model.learn(50).predict(obs, deterministic=True)[0] - data["actions"]).mean()
 
     assert max(error(100, 0), error(0, 100)) < 0.06 < error(0, 0)
