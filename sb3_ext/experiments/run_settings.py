@@ -43,7 +43,8 @@ def read_settings(run_folder: Path, summary: dict[str, Any]) -> Settings:
         settings["warm_start"] = "yes"
     if "n_workers" in flags:
         settings["n_workers"] = flags["n_workers"]
-    return {name: _text(value) for name, value in settings.items()}
+    # A warm start writes this down, where its first run left it unsaid.
+    return {name: text for name, value in settings.items() if (name, text := _text(value)) != ("normalize", "false")}
 
 
 def distinctions(runs: list[Settings]) -> list[str]:

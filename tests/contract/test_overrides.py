@@ -81,6 +81,8 @@ OTHER_VALUES = dict(
     learning_rate="lin_0.02_0.01",
     cloning_coef=3.0,
     max_kl=0.01,
+    entropy_decay=0.0,
+    noise_limit=0.01,
     manager_gae_lambda=0.3,
     max_grad_norm=1e-3,
     model_kwargs=dict(net_arch=[5]),
