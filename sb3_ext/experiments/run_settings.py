@@ -43,8 +43,11 @@ def read_settings(run_folder: Path, summary: dict[str, Any]) -> Settings:
         settings["warm_start"] = "yes"
     if "n_workers" in flags:
         settings["n_workers"] = flags["n_workers"]
-    # A warm start writes this down, where its first run left it unsaid.
-    return {name: text for name, value in settings.items() if (name, text := _text(value)) != ("normalize", "false")}
+    texts = {name: _text(value) for name, value in settings.items()}
+    if texts.get("normalize") == "false":
+        # A warm start writes this down, where its first run left it unsaid.
+        del texts["normalize"]
+    return texts
 
 
 def distinctions(runs: list[Settings]) -> list[str]:
