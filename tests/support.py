@@ -51,6 +51,8 @@ class ToyEnv(gym.Env):
     def __init__(self, obs="box", action="box", length=10, terminates=False):
         self.observation_space, self.action_space = OBSERVATION_SPACES[obs](), ACTION_SPACES[action]()
         self.length, self.terminates, self.age = length, terminates, 0
+        # Neither set_env nor a bare reset gives a seed, and a test must not vary from run to run.
+        self.observation_space.seed(0)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -31,7 +31,8 @@ def test_load_gives_everything_back_and_every_network_trains_on(name, with_env):
     def env():
         return ToyEnv(action=CONTRACTS[name].actions[0], terminates=True)
 
-    model = tiny(name, env()).learn(50)
+    # Both runs would end with GAIL's deviation on the same limit, wherever training had taken it.
+    model = tiny(name, env(), **({"noise_limit": None} if name == "gail" else {})).learn(50)
     model.save("model")
     loaded = type(model).load("model", env() if with_env else None, **inputs(name, env()))
     assert differences(model, loaded) == []
