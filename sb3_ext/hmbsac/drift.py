@@ -1,5 +1,6 @@
 """Notices that the plant or its reward has changed, or has changed back, and stands in for the data that is then missing."""
 
+import math
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -16,13 +17,16 @@ from sb3_ext.offpolicy.transitions import Transitions
 
 # A change is judged on this many steps at least.
 MIN_NEW_STEPS = 15
-# The least error that counts as large, in deviations of the target.
-LEAST_ERROR = 0.1
+# The least error that counts as large, in deviations of the target. A reward often has sharp edges, which a model rounds
+# off, and an agent may come to rest on one.
+LEAST_ERROR, LEAST_REWARD_ERROR = 0.1, 0.4
 # An earlier regime is back if its model's surprise is no more than this. Without a change, it is about 0.4.
 AS_BEFORE = 0.7
 MAX_KEPT = 4
 # The share of the known states, at each end of an observation's range, that counts as its edge.
 EDGE = 0.005
+# A state lies in a gap of the data from this novelty on.
+GAP = math.log(2)
 # A model does without rehearsal once it has as many steps as it was last fitted on, or this many.
 ENOUGH_DATA = 2000
 # A slope is believed once the new steps spread as widely as this many of the old ones did.
@@ -53,7 +57,12 @@ def _surprise_of(world: WorldModel, new: Transitions, judges_reward: bool, excus
         # The members may agree, and all be wrong, at the edge of what they have seen.
         low, high = world.visited.quantile(errors.new_tensor([EDGE, 1 - EDGE]), dim=0)
         errors *= ((new.obs >= low) & (new.obs <= high))[:, : world.window.obs_size].all(1, keepdim=True)
-    return surprise(errors, world.usual_error, excuses_novelty * losses.novelty(predicted.epistemic_std, world.familiar))
+        # A reward in a gap of the data, or among the best that are known, has just been found and has not changed.
+        is_known = world.coverage().novelty(world.scale_states(new.obs)) < GAP
+        is_usual = world.units().reward(predicted.mean - LEAST_ERROR) <= world.good_reward.clamp(min=world.code.low)
+        errors[:, -1] *= is_known & is_usual
+    usual = th.cat([world.usual_error[:-1], world.usual_error[-1:].clamp(min=LEAST_REWARD_ERROR)])
+    return surprise(errors, usual, excuses_novelty * losses.novelty(predicted.epistemic_std, world.familiar))
 
 
 def _arrays(module: nn.Module) -> dict[str, Any]:

@@ -61,7 +61,9 @@ def fit_world(
     everything = data.steps if rehearsed is None else data.steps.join(rehearsed)
     _fit_units(world, everything, keeps_scales=rehearsed is not None)
     n_steps = settings.n_steps * (1 + world.hides_inputs())
-    dataset = _training_set(world, train if len(train.rows) > 0 else data, rehearsed, n_new)
+    train = train if len(train.rows) > 0 else data
+    lent = data.take(is_held & data.is_priced & _is_rare(data.steps.reward, train.steps.reward))
+    dataset = _training_set(world, train, lent.steps, rehearsed, n_new)
     loss = dynamics.fit(
         world.dynamics, optimizers[0], dataset, n_steps, settings.batch_size, settings.learning_rate, *settings[-2:]
     )
@@ -81,7 +83,7 @@ def _fit_units(world: WorldModel, steps: Transitions, keeps_scales: bool) -> Non
     if keeps_scales:
         code = code._replace(low=th.minimum(code.low, world.code.low), high=th.maximum(code.high, world.code.high))
     world.reward_code.copy_(th.stack(code))
-    world.good_reward.copy_(trimmed(rewards).topk(len(rewards) // 100 + 1).values.mean())
+    world.good_reward.copy_(trimmed(rewards).topk(len(rewards) // 10 + 1).values.mean())
     targets, scaler = world.targets(steps), world.target_scaler
     if not keeps_scales:
         world.input_scaler.fit(th.cat([steps.obs, steps.action], dim=1))
@@ -91,12 +93,22 @@ def _fit_units(world: WorldModel, steps: Transitions, keeps_scales: bool) -> Non
         scaler.variance[-1], scaler.mean[-1] = th.var_mean(targets[:, -1], correction=0)
 
 
-def _training_set(world: WorldModel, train: Sequences, rehearsed: Transitions | None, n_new: int) -> dynamics.Dataset:
+def _is_rare(rewards: Tensor, others: Tensor) -> Tensor:
+    """Which of (n,) rewards lie above or below all but a hundredth of the (m,) others."""
+    ranked, n_rare = others.sort().values, len(others) // 100
+    return (rewards < ranked[n_rare]) | (rewards > ranked[-1 - n_rare])
+
+
+def _training_set(
+    world: WorldModel, train: Sequences, lent: Transitions, rehearsed: Transitions | None, n_new: int
+) -> dynamics.Dataset:
+    """:param lent: Held-out steps whose rewards alone are learned. A rare success would otherwise stay unknown for good."""
     recent = train.newest(max(2 * n_new, 1))
     repeats = th.arange(round(RECENT_SHARE * len(train.rows)) * (n_new > 0), device=train.rows.device) % len(recent.rows)
-    dataset = world.dataset(train.steps.join(recent.steps.take(repeats), *([] if rehearsed is None else [rehearsed])))
+    dataset = world.dataset(lent.join(train.steps, recent.steps.take(repeats), *([] if rehearsed is None else [rehearsed])))
     is_priced = th.cat([train.is_priced, recent.is_priced[repeats]])
-    dataset.targets[: len(is_priced), -1].masked_fill_(~is_priced, th.nan)
+    dataset.targets[: len(lent.obs), :-1] = th.nan
+    dataset.targets[len(lent.obs) :, -1][: len(is_priced)].masked_fill_(~is_priced, th.nan)
     if not world.hides_inputs():
         return dataset
     of_state, of_reward = dataset.targets.clone(), dataset.targets.clone()

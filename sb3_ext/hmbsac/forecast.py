@@ -194,7 +194,7 @@ class Forecaster:
         reach = beta * world.temperature * F.pad(self.widening, (0, 1), value=1.0)
 
         def run(etas: Tensor, direction: float) -> tuple[Trajectory, Tensor, Tensor]:
-            term = Optimism(world.dynamics.whole(), world.trusted, reach.new_zeros(()), len(starts), reach, direction)
+            term = Optimism(world.dynamics.whole(), None, reach.new_zeros(()), len(starts), reach, direction)
             actor, carry = follow(make_plan(len(starts)), etas.requires_grad_()), [GRADIENT_CARRY] * (n_steps - 1)
             trajectory = imagine(self.simulator, actor, starts, noise, term, carry=carry)
             returns = discounts @ (trajectory.reward * reach_chances(trajectory.survival.detach())[:-1])

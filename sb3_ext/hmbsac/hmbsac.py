@@ -1,4 +1,4 @@
-"""HMBSAC: MBSAC with the hallucinated control of H-UCRL (Curi et al. 2020), and a reward for uncertainty itself."""
+"""HMBSAC: MBSAC with the hallucinated control of H-UCRL (Curi et al. 2020), and a reward for novelty."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,11 +24,11 @@ class HMBSAC(MBSAC):
     """Optimistic model-based SAC. It takes MBSAC's arguments, and two more.
 
     The actor has two modes. The optimistic one also picks η, which moves each imagined state within the model's
-    uncertainty, and is paid for reaching states that the model is unsure of. The neutral one takes the model as it is, and
+    uncertainty, and is paid for reaching states unlike the real ones. The neutral one takes the model as it is, and
     is what ``predict`` uses. They take turns to gather data.
 
     :param beta: How far η reaches, in epistemic standard deviations, or its schedule. Where there are limits, it is 0.
-    :param novelty_coef: What uncertainty pays, in deviations of the reward. "auto" pays more the less the real rewards show
+    :param novelty_coef: What novelty pays, in deviations of the reward. "auto" pays more the less the real rewards show
         a way up.
     """
 
@@ -139,4 +139,4 @@ class HMBSAC(MBSAC):
         self._record("imagined", {"beta": beta, "novelty_coef": coef})
         self.logger.record("train/n_adoptions", self._selector.n_adoptions)
         pay, n_rows = coef * self.policy.reward_scaler.std[0], max(batch_size // 4, 1)
-        return Optimism(world.dynamics.whole(self._bfloat16), world.familiar, pay, n_rows, beta * world.temperature)
+        return Optimism(world.dynamics.whole(self._bfloat16), world.coverage(), pay, n_rows, beta * world.temperature)

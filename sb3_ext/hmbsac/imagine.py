@@ -13,7 +13,7 @@ from sb3_ext.hmbsac.model.dynamics import Predictor
 from sb3_ext.hmbsac.model.residuals import LARGEST_ERROR, Residuals
 from sb3_ext.hmbsac.model.world_model import Units, WorldModel
 from sb3_ext.hmbsac.policies import Agent, Decision
-from sb3_ext.hmbsac.terms import Term, uncertainty
+from sb3_ext.hmbsac.terms import Term
 from sb3_ext.hmbsac.user_functions import UserFunction
 from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.offpolicy.transitions import Transitions
@@ -117,8 +117,8 @@ def advance(
         obs_noise = obs_noise + (factor - 1) * obs_noise.detach()
     novelty = deviation = th.zeros_like(log_prob)
     if term is not None:
-        outputs, deviations = term.apply(inputs(state, real_action), outputs, action[:, window.action_size :])
-        novelty, deviation = uncertainty(term, deviations)
+        outputs, deviations, novelty = term.apply(inputs(state, real_action), outputs, action[:, window.action_size :])
+        deviation = deviations[:, :-1].mean(1)
     change = th.addcmul(units.target_mean, units.target_std, outputs)[:, :-1]
     next_obs = (state[:, : window.obs_size] + change + obs_noise).clamp(plant.low, plant.high)
     figures = th.stack([log_prob, eta_log_prob, units.reward(outputs), novelty, deviation])

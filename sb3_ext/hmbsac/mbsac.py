@@ -520,8 +520,10 @@ class MBSAC(CompiledSAC):
             data, has_changed, figures = trainer.read(self._task(), real, self._regimes, self._task_size())
             if has_changed:
                 self._selector = Selector()
-            window = trainer.choose_history(self._task(), real, self._regimes, data) if self.history == "auto" else None
-            if window is not None and window != self.policy.window:
+            window = self.policy.window
+            if self.history == "auto":
+                window = trainer.choose_history(self._task(), real, self._regimes, data, self.holdout_ratio)
+            if window != self.policy.window:
                 self.logger.info(f"history: {window.n_changes} observations and {window.n_actions} actions")
                 self._widen(window)
                 data = (real := self._real_data()).read()[0]

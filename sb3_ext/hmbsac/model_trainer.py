@@ -45,7 +45,9 @@ class ModelTrainer(Part):
         diagnostics.report_change(change, task.policy.layout)
         return replay.read()[0], True, figures
 
-    def choose_history(self, task: Task, replay: Replay, regimes: drift.Regimes, data: Sequences) -> Window:
+    def choose_history(
+        self, task: Task, replay: Replay, regimes: drift.Regimes, data: Sequences, holdout_ratio: float
+    ) -> Window:
         """A longer one takes a new model, so it waits while the present one knows more than the data in use does."""
         window, n_steps = task.policy.window, len(replay)
         if (
@@ -56,8 +58,10 @@ class ModelTrainer(Part):
             return window
         self.n_at_history = n_steps
         is_judged = ~find_roles(data, window, task.is_declared()).is_exogenous
-        if task.world.n_fits > 0:
-            steps = data.newest(MAX_ROWS).steps
+        # On other steps the model may be wrong merely because they are unlike any that it has learned from.
+        learned = data.take((data.rows < replay.first_new_row) & ~data.is_held_out(holdout_ratio))
+        if task.world.n_fits > 0 and 2 * len(learned.rows) > len(data.rows) * (1 - holdout_ratio):
+            steps = learned.newest(MAX_ROWS).steps
             is_judged &= is_unexplained(task.world.assess(steps)[1], task.world.dataset(steps).targets)[:-1]
         return choose_window(data, window, is_judged)
 

@@ -14,7 +14,7 @@ LONGEST, TURN_SHARE = 1000, 0.05
 LAPSE = 1.5
 # The holder of a record is tried again after this many losses in a row.
 MAX_LOSSES = 3
-N_BLOCKS, N_ERRORS = 10, 9
+N_BLOCKS, N_ERRORS, LEAST_CHANGES = 10, 9, 5
 # A newer actor is usually the better one, so it may also fall short by this share of the range of all scores.
 SLACK = 0.05
 
@@ -55,6 +55,8 @@ class Selector(Part):
         self.explored: float | None = None
         self.errors: list[float] = []
         self.extremes: list[float] = []
+        # How much each recent neutral turn's score differed from the one before.
+        self.changes: list[float] = []
         self._begin("neutral", is_whole=False)
 
     def _begin(self, turn: Literal["neutral", "trial", "explore"], is_whole: bool = True) -> None:
@@ -73,7 +75,11 @@ class Selector(Part):
         self._begin("neutral", is_whole=False)
 
     def _tolerance(self) -> float:
-        return 2 * float(np.median(self.errors)) + SLACK * float(np.ptp(self.extremes)) if self.errors else 0.0
+        if not self.errors:
+            return 0.0
+        # Rewards may vary much within an episode, and yet in the same way each time.
+        most = np.median(self.changes) if len(self.changes) >= LEAST_CHANGES else math.inf
+        return float(2 * min(np.median(self.errors), most) + SLACK * np.ptp(self.extremes))
 
     def count(self, policy: MBSACPolicy, step: Step, holds_trials: bool, is_optimistic: bool) -> None:
         """:param is_optimistic: Whether the exploring turns are those of the optimistic mode."""
@@ -112,6 +118,8 @@ class Selector(Part):
             self._compare_modes(
                 policy, self.explored, max(score, self.neutral, -math.inf if self.record is None else self.record)
             )
+        if score is not None and self.neutral is not None:
+            self.changes = [*self.changes, abs(score - self.neutral)][-N_ERRORS:]
         self.neutral, self.length = score, self.turn_steps
         self._begin("explore")
 

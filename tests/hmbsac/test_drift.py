@@ -6,7 +6,10 @@ import torch as th
 
 from sb3_ext import HMBSAC
 from sb3_ext.hmbsac import defaults, drift
-from tests.algorithms import CONTRACTS
+from sb3_ext.hmbsac.replay import Ledger, Sequences
+from sb3_ext.offpolicy.transitions import Transitions
+from tests.algorithms import CONTRACTS, tiny
+from tests.hmbsac.test_model import fitted
 from tests.plants import Heater, logs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data may not support")
@@ -62,3 +65,21 @@ def test_a_loaded_model_does_not_forget_its_terminations_or_its_rewards():
     result = model.learn(60).simulate([319], [[320.0]] * 2)
     assert model.world_model.n_fits > n_fits
     assert result.alive[:, 0].mean() < 0.1 and np.median(result.rewards, axis=0).tolist() == pytest.approx([-1000, 0], abs=100)
+
+
+@pytest.mark.parametrize(
+    ("state", "reward", "has_changed"),
+    [(-0.8, 1.5, True), (-0.8, 0.03, False), (0.0, 1.5, False), (0.95, 1.5, False)],
+    ids=["usual", "slight", "gap", "best"],
+)
+def test_a_reward_that_is_found_or_slightly_misjudged_is_not_taken_for_a_change(state, reward, has_changed):
+    def steps(obs, reward):
+        return Transitions(obs, th.zeros_like(obs), reward, obs, th.zeros(len(obs)))
+
+    obs = th.cat([th.linspace(-1, -0.5, 200), th.linspace(0.5, 1, 200)])[th.randperm(400), None]
+    world = fitted("deterministic", steps(obs, 3.0 * (obs[:, 0] > 0.9)))[0]
+    world.visited, world.good_reward, regimes, rows = obs, th.tensor(1.0), drift.Regimes(), th.arange(50)
+    world.familiar.fill_(th.inf)
+    new = Sequences(steps(th.full((50, 1), state), th.full((50,), reward)), rows, rows, rows >= 0)
+    change = regimes.watch(world, tiny("mbsac").policy, Ledger(), new, 10, judges_reward=True)
+    assert change == (drift.Change(1, 50) if has_changed else None)

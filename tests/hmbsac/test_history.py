@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext import HMBSAC, MBSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.export import export_onnx
-from sb3_ext.hmbsac import views
+from sb3_ext.hmbsac import model_trainer, views
 from sb3_ext.hmbsac.forecast import band_widening, standard_error
 from sb3_ext.hmbsac.history import Window
 from sb3_ext.hmbsac.identification import choose_window, find_roles
@@ -60,6 +60,20 @@ def test_a_hidden_velocity_gets_past_observations_and_a_whole_state_gets_none():
     assert choose_window(sequences(data), Window(3, 1), th.ones(3, dtype=th.bool)) == Window(3, 1)
     blind = data | {name: data[name][:, :2] for name in ("observations", "next_observations")}
     assert choose_window(sequences(blind), Window(2, 1), th.ones(2, dtype=th.bool)).n_changes > 0
+
+
+def test_errors_on_steps_unlike_those_learned_from_do_not_ask_for_a_history(monkeypatch):
+    def run(n_steps, gain):
+        obs = np.zeros((n_steps + 1, 1), dtype=np.float32)
+        actions = np.random.default_rng(0).uniform(-1, 1, n_steps) * gain
+        obs[1:, 0] = actions
+        return one_run(obs, actions) | dict(next_observations=obs[1:] + (gain > 1) * 9)
+
+    model, judged = MBSAC.from_spaces(Box(-99, 99, (1,)), Box(-9, 9, (1,)), **SMALL), []
+    model.learn_offline(run(300, 1), 0)
+    monkeypatch.setattr(model_trainer, "choose_window", lambda data, window, is_judged: judged.append(is_judged) or window)
+    model.learn_offline(run(160, 9), 0)
+    assert [mask.tolist() for mask in judged] == [[False]]
 
 
 def test_an_integrating_plant_with_a_noisy_sensor_gets_its_past_actions():

@@ -38,7 +38,7 @@ def rollouts(name, batch_size=8, errors=None, **kwargs):
     world = model.world_model
     world.dynamics.whole, world.dynamics.alternatives = lambda *_: MovesByItsAction(), lambda *_: [MovesByItsAction()]
     world.reward_code.copy_(th.tensor([0, 1, -1e9, 1e9]))
-    world.familiar.fill_(0.5 / math.e)
+    world.visited = th.tensor([[9.0, 0], [9, 1]])
     world.trusted.fill_(0.5 / math.e**2)
     if errors is not None:
         world.errors, world.jumps = th.tensor(errors), th.full((len(errors), 2), th.nan)
@@ -52,6 +52,11 @@ def test_only_the_optimistic_rows_get_eta_and_the_bonus():
     assert (eta[:2] != 0).all() and (eta[2:] == 0).all()
     assert_close(trajectory.states[1], action + 2 * 0.5 * eta)
     assert_close(trajectory.reward[0], th.tensor([math.sinh(2 * 0.5) + 7 * MOST_NOVELTY] * 2 + [0] * 6))
+
+
+def test_a_state_among_the_real_ones_gets_no_bonus_however_much_the_members_disagree():
+    trajectory = rollouts("hmbsac", beta=0, novelty_coef=7)[0](th.tensor([[9.0, 0.5]]).expand(8, 2), 1)
+    assert_close(trajectory.reward[0], th.full((8,), math.sinh(9)))
 
 
 def test_pessimism_costs_every_row_and_leaves_no_optimism():

@@ -1,16 +1,19 @@
 """The dynamics models, the endings, and their fitting."""
 
+import math
+
 import gymnasium as gym
 import pytest
 import torch as th
 
 from sb3_ext.hmbsac.fitting import FitSettings, fit_world
 from sb3_ext.hmbsac.history import Window
+from sb3_ext.hmbsac.model.coverage import Coverage
 from sb3_ext.hmbsac.model.dynamics import Dataset
 from sb3_ext.hmbsac.model.ensemble import Ensemble
 from sb3_ext.hmbsac.model.losses import linear_fits
 from sb3_ext.hmbsac.model.world_model import MODEL_TYPES, WorldModel
-from sb3_ext.hmbsac.replay import Sequences
+from sb3_ext.hmbsac.replay import Sequences, held_out
 from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.offpolicy.transitions import Transitions
 from tests.algorithms import tiny
@@ -123,3 +126,25 @@ def test_the_linear_part_carries_a_plant_on_beyond_its_data():
         return (change - (steps.action - 0.5 * far)).abs().mean()
 
     assert error(True) < 0.2 * error(False)
+
+
+@pytest.mark.parametrize("prize", [5.0, -5.0])
+def test_a_rare_reward_is_learned_even_if_all_its_steps_are_held_out(prize):
+    steps = endless(600)
+    is_rare = held_out(th.arange(600), 0.3) & (steps.obs[:, 0] > 0.8)
+    obs = th.where(is_rare[:, None], 1.5, steps.obs)
+    world = fitted("homoscedastic", steps._replace(obs=obs, next_obs=obs, reward=prize * is_rare))[0]
+    rewards = world.units().reward(world.predict(obs, steps.action).mean)
+    assert 0 < is_rare.sum() < 30 and rewards[is_rare].mean().item() == pytest.approx(prize, abs=1)
+
+
+def test_novelty_is_the_distance_from_the_real_states_in_their_own_spacings():
+    line = th.cat([th.arange(10.0), th.arange(20.0, 30)]).repeat(3)[:, None] / 2
+    coverage = Coverage.of(th.cat([line, th.zeros_like(line)], dim=1))
+    assert coverage.spacing.item() == pytest.approx(0.5)
+    novelty = coverage.novelty(th.tensor([[1.0, 0], [1.2, 0.3], [6.5, 0], [1, -5]]))
+    assert novelty.tolist() == pytest.approx([0, 0, math.log(4), math.log(10)], abs=1e-4)
+
+
+def test_a_single_state_has_a_spacing_of_one():
+    assert Coverage.of(th.ones(5, 2)).novelty(th.tensor([[1.0, 4]])).item() == pytest.approx(math.log(3))

@@ -45,6 +45,12 @@ def test_where_returns_are_noisy_a_small_loss_is_no_loss():
     assert [bench.trial(*each, noise=0.2) for each in ((1, 900), (2, 800), (3, 500))] == [1, 2, 2]
 
 
+def test_rewards_that_vary_alike_in_every_episode_excuse_no_loss():
+    bench = Bench()
+    assert [bench.trial(actor, 900, noise=0.2) for actor in range(6)] == list(range(6))
+    assert bench.trial(6, 800, noise=0.2) == 5
+
+
 def test_a_newer_actor_may_fall_short_by_a_twentieth_of_the_range_of_all_scores():
     bench = Bench()
     assert [bench.trial(*each) for each in ((1, 1000), (2, 900), (3, 960))] == [1, 1, 3]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sb3_ext.common.arguments import constructor_parameters, refuse_unknown
 from sb3_ext.hmbsac.history import Window
+from sb3_ext.hmbsac.model.coverage import Coverage
 from sb3_ext.hmbsac.model.dynamics import Dataset, Dynamics
 from sb3_ext.hmbsac.model.endings import Endings
 from sb3_ext.hmbsac.model.ensemble import Ensemble
@@ -56,7 +57,7 @@ class WorldModel(nn.Module):
     # The steps of the last fit that had all its data, and a sample of their states, where rollouts start.
     n_fitted_on: Tensor
     visited: Tensor
-    # A ``RewardCode``, and the mean reward of the best hundredth of the steps.
+    # A ``RewardCode``, and the mean reward of the best tenth of the steps.
     reward_code: Tensor
     good_reward: Tensor
     # For each observation: whether it is set from outside, whether it acts on the others, and whether it seldom changes.
@@ -148,6 +149,14 @@ class WorldModel(nn.Module):
         # What has never varied is predicted exactly, since an error in it would have no scale to be small against.
         inputs = self.input_scaler.frozen(INPUT_LIMIT if self.input_scaler.follows_data else th.inf)
         return Units(inputs, causes, targets.mean * moved, targets.std * targets.varies * moved, self.code)
+
+    def coverage(self) -> Coverage:
+        return Coverage.of(self.scale_states(self.visited))
+
+    def scale_states(self, states: Tensor) -> Tensor:
+        """(n, size) states as the dynamics get them."""
+        units, actions = self.units(), states.new_zeros(len(states), self.window.action_size)
+        return (units.scale(states, actions) * units.causes)[:, : self.window.size]
 
     def targets(self, data: Transitions) -> Tensor:
         """(n, outputs), before they are scaled."""
