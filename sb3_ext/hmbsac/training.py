@@ -19,6 +19,9 @@ from sb3_ext.hmbsac.terms import MOST_NOVELTY, Optimism, Term
 from sb3_ext.offpolicy.update import Learner, Structure
 
 VALUE_TRACKING_RATE = 0.2
+# The optimistic mode's values spread by at least the pay for so many novel steps. Few rollouts may meet any, and those few
+# would otherwise have targets so large that they upset the networks, which the neutral mode shares.
+NOVEL_STEPS = 5
 
 
 class Rollouts(NamedTuple):
@@ -63,13 +66,15 @@ class Rollouts(NamedTuple):
 
 
 @th.no_grad()
-def track_values(policy: MBSACPolicy, trajectory: Trajectory, is_optimistic: Tensor, gamma: float) -> None:
+def track_values(policy: MBSACPolicy, trajectory: Trajectory, is_optimistic: Tensor, gamma: float, term: Term | None) -> None:
     """Move the critics' scale in each mode toward the returns of these rollouts."""
     for mode in range(policy.n_modes):
         rows = is_optimistic if mode == 1 and is_optimistic.any() else ~is_optimistic
         typical, spread = value_range(
             trajectory.reward[:, rows], trajectory.survival[:, rows], gamma, policy.reward_scaler.std[0]
         )
+        if mode == 1 and isinstance(term, Optimism):
+            spread = th.maximum(spread, NOVEL_STEPS * MOST_NOVELTY * term.pay)
         rate = VALUE_TRACKING_RATE if policy.value_scale[mode] > 0 else 1.0
         policy.value_shift[mode].lerp_(typical, rate)
         # A geometric mean, since the spread may have to fall by orders of magnitude.
@@ -94,7 +99,7 @@ def survey(rollouts: Rollouts, policy: MBSACPolicy, real_states: Tensor, length:
     # Setpoints jump only here, to give the updates transients to start from. Within one, a jump would only blur the values.
     trajectory, is_taken = starts.survey(lambda states: rollouts(states, length, with_jumps=True), real_states, len(flags))
     is_optimistic = (flags.sum(1) > 0).repeat(is_taken.shape[1] // len(flags))
-    track_values(policy, trajectory, is_optimistic, focus.gamma)
+    track_values(policy, trajectory, is_optimistic, focus.gamma, term)
     figures = {"rollout_length": length, "mean_length": float(is_taken.sum(0).float().mean())}
     if term is not None:
         rows = is_taken & is_optimistic if isinstance(term, Optimism) else is_taken

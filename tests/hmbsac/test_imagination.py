@@ -257,3 +257,11 @@ def test_schedules_are_followed_and_imagined_states_never_outlive_their_model():
     fits_at = [32, 48, 64, 80, 96]
     assert [size for size, _ in seen.values()] == [11 * round(1 + 8 * step / 100) for step in fits_at]
     assert [beta for _, beta in seen.values()] == pytest.approx([2 * (1 - step / 100) for step in fits_at])
+
+
+def test_the_optimistic_values_spread_by_at_least_what_a_few_novel_steps_pay():
+    roll_out, model = rollouts("hmbsac", beta=0, novelty_coef=1000)
+    trajectory = roll_out(th.zeros(8, 2), 2)
+    alike = trajectory._replace(reward=th.zeros(2, 8))
+    training.track_values(model.policy, alike, th.arange(8) < 2, 0.9, roll_out.term)
+    assert model.policy.value_scale.tolist() == pytest.approx([0.3, 5 * 0.7 * 1000])
