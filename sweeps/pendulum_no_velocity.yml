@@ -1,6 +1,6 @@
 algos: [hmbsac]
 envs: [PendulumNoVel-v1]
-seeds: [11, 25, 26]
+seeds: [31, 32, 33]
 eval_freq: 500
 eval_episodes: 20
 n_eval_envs: 20
