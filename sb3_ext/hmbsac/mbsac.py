@@ -548,7 +548,7 @@ class MBSAC(CompiledSAC):
         self._n_at_survey, policy = self._ledger.n_seen, self.policy
         if not self._uses_model(batch_size):
             steps = Trajectory.of(self._real_data().sample(self.n_rollouts), policy.output_dim)
-            return training.track_values(policy, steps, steps.reward[0].isnan(), self.gamma)
+            return training.track_values(policy, steps, steps.reward[0].isnan(), self.gamma, None)
         with self._timed("rollouts"), th.set_grad_enabled(self._update_runner().compiled):
             n_given = 0 if self.start_state_fn is None else round(self.start_state_ratio * self.n_rollouts)
             states = starts.draw(self.world_model.visited, self.n_rollouts - n_given)
