@@ -69,7 +69,7 @@ def test_a_loaded_model_does_not_forget_its_terminations_or_its_rewards():
 
 @pytest.mark.parametrize(
     ("state", "reward", "has_changed"),
-    [(-0.8, 1.5, True), (-0.8, 0.03, False), (0.0, 1.5, False), (0.95, 1.5, False)],
+    [(-0.8, 1.5, True), (-0.8, 0.27, False), (0.0, 1.5, False), (0.95, 1.5, False)],
     ids=["usual", "slight", "gap", "best"],
 )
 def test_a_reward_that_is_found_or_slightly_misjudged_is_not_taken_for_a_change(state, reward, has_changed):
@@ -80,6 +80,7 @@ def test_a_reward_that_is_found_or_slightly_misjudged_is_not_taken_for_a_change(
     world = fitted("deterministic", steps(obs, 3.0 * (obs[:, 0] > 0.9)))[0]
     world.visited, world.good_reward, regimes, rows = obs, th.tensor(1.0), drift.Regimes(), th.arange(50)
     world.familiar.fill_(th.inf)
+    world.usual_error.zero_()
     new = Sequences(steps(th.full((50, 1), state), th.full((50,), reward)), rows, rows, rows >= 0)
     change = regimes.watch(world, tiny("mbsac").policy, Ledger(), new, 10, judges_reward=True)
     assert change == (drift.Change(1, 50) if has_changed else None)
