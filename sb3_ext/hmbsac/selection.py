@@ -114,11 +114,10 @@ class Selector(Part):
         if score is not None and self.turn == "trial":
             self._judge(policy, score)
         self._note(score)
-        if holds_trials and score is not None and self.neutral is not None and self.explored is not None:
-            self._compare_modes(
-                policy, self.explored, max(score, self.neutral, -math.inf if self.record is None else self.record)
-            )
         if score is not None and self.neutral is not None:
+            if holds_trials and self.explored is not None:
+                best = max(score, self.neutral, -math.inf if self.record is None else self.record)
+                self._compare_modes(policy, self.explored, best)
             self.changes = [*self.changes, abs(score - self.neutral)][-N_ERRORS:]
         self.neutral, self.length = score, self.turn_steps
         self._begin("explore")
