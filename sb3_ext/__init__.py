@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from sb3_ext.residual_sac import ResidualSAC
     from sb3_ext.unreal import UNREAL
 
-__version__ = "0.2.0"
+__version__ = "0.4.0"
 __all__ = [
     "BC",
     "DAC",

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext import MBSAC, viewing
+from sb3_ext import MBSAC, __version__, viewing
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.gail import cloning, gail
 from sb3_ext.gail.cloning import pretrain
@@ -109,3 +109,7 @@ def test_the_reference_describes_every_public_name_and_argument():
     assert [path for path, thing in things.items() if not thing.__doc__] == []
     named = [(path, name) for path, thing in things.items() for name in site_pages.arguments(thing) if name[0] != "_"]
     assert [(path, name) for path, name in named if name not in site_pages.descriptions(things[path])] == []
+
+
+def test_the_changelog_begins_with_the_packages_version():
+    assert re.findall(r"^## (.*)", PAGES[1].read_text(encoding="utf-8"), re.M)[0] == __version__
