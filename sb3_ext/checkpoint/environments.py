@@ -4,15 +4,16 @@ import atexit
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_ext.checkpoint.layers import capture_layer, layer_name, restore_layer, restore_monitor
 from sb3_ext.checkpoint.plain import capture_generators, restore_generators
 from sb3_ext.checkpoint.store import CheckpointError
+from sb3_ext.common.pipeline import env_layers
 
 
 def _apply(env: gym.Env, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -24,20 +25,13 @@ def _apply(env: gym.Env, function: Callable[..., Any], *arguments: Any) -> Any:
 gym.Env._sb3_ext_apply = _apply  # type: ignore[attr-defined]
 
 
-def _layers(outermost: Any) -> Iterator[Any]:
-    """The wrappers from the outside in, and then what they wrap."""
-    yield outermost
-    if isinstance(outermost, gym.Wrapper | VecEnvWrapper):
-        yield from _layers(outermost.env if isinstance(outermost, gym.Wrapper) else outermost.venv)
-
-
 def _describe(env: gym.Env) -> list[str]:
-    return [layer_name(layer) for layer in _layers(env)]
+    return [layer_name(layer) for layer in env_layers(env)]
 
 
 def _capture_copy(env: gym.Env, in_worker: bool) -> dict[str, Any]:
     return {
-        "layers": [capture_layer(layer) for layer in _layers(env)],
+        "layers": [capture_layer(layer) for layer in env_layers(env)],
         "generators": capture_generators() if in_worker else None,
     }
 
@@ -47,14 +41,14 @@ def _restore_layers(layers: Iterable[Any], states: list[dict[str, Any]]) -> set[
 
 
 def _restore_copy(env: gym.Env, state: dict[str, Any]) -> set[str]:
-    missing = _restore_layers(reversed(list(_layers(env))), state["layers"][::-1])
+    missing = _restore_layers(reversed(list(env_layers(env))), state["layers"][::-1])
     if state["generators"] is not None:
         restore_generators(state["generators"])
     return missing
 
 
 def _restore_monitors(outermost: Any, states: list[dict[str, Any]]) -> None:
-    for layer, saved in zip(_layers(outermost), states, strict=False):
+    for layer, saved in zip(env_layers(outermost), states, strict=False):
         restore_monitor(layer, saved)
 
 
@@ -91,7 +85,7 @@ def capture_env(env: VecEnv, after_failure: bool = False) -> dict[str, Any]:
 
     :param after_failure: The environments may be broken, and will be reset when the run resumes.
     """
-    *wrappers, base = _layers(env)
+    *wrappers, base = env_layers(env)
     state: dict[str, Any] = {
         "n_envs": env.num_envs,
         "wrappers": [capture_layer(wrapper) for wrapper in wrappers],
@@ -110,7 +104,7 @@ def restore_env(env: VecEnv, state: dict[str, Any]) -> list[str]:
 
     No file is touched: ``restore_records`` does that.
     """
-    *wrappers, base = _layers(env)
+    *wrappers, base = env_layers(env)
     has_copies = isinstance(base, DummyVecEnv | SubprocVecEnv)
     outer = wrappers if has_copies else [*wrappers, base]
     built = [[layer_name(layer) for layer in outer], *(base.env_method("_sb3_ext_apply", _describe) if has_copies else [])]

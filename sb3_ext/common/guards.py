@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ext.common.final_observations import shaped
-
 
 class NonFiniteError(ValueError):
     """The environment returned NaN or infinity."""
@@ -24,10 +22,8 @@ class FiniteGuard(BaseCallback):
             return True
         self._check("observation", self.locals["new_obs"])
         self._check("reward", self.locals["rewards"])
-        for info in self.locals["infos"]:
-            if info.get("terminal_observation") is not None:
-                info["terminal_observation"] = shaped(info["terminal_observation"], self.model.observation_space)
-                self._check("final observation", info["terminal_observation"])
+        for index in np.flatnonzero(self.locals["dones"]):
+            self._check("final observation", self.locals["infos"][index]["terminal_observation"])
         return True
 
     def _check(self, name: str, value: Any) -> None:

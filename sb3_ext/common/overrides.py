@@ -214,6 +214,7 @@ class Adjustable(BaseAlgorithm):
         previous, fixed = cls._settings_of(saved | migrated), cls._fixed_settings()
         refuse_changes(overrides, previous, fixed)
         early = {_attribute(name): overrides[name] for name in overrides.keys() - fixed - cls._applied_after_build()}
+        early["_loading"] = True
         try:
             # SB3 refuses a keyword argument that differs from the saved policy_kwargs, unless those are replaced too.
             model = super().load(path, env, device, stand_ins | migrated, print_system_info, force_reset, **migrated | early)
@@ -221,6 +222,7 @@ class Adjustable(BaseAlgorithm):
             if (replaced := stand_ins.keys() & fixed) and "state_dict" in str(error):
                 raise ValueError(f"{min(replaced)} in custom_objects does not fit the saved networks: {error}") from error
             raise
+        del vars(model)["_loading"]
         if overrides:
             model._override(overrides, previous)
         model._warn_of_raw_observations()

@@ -1,9 +1,24 @@
-"""Lets a callback stand in for methods of the one model that it is given, without showing in what that model saves."""
+"""Stands in, for a while, for attributes of one object."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+
+
+@contextmanager
+def shadowed(owner: object, **values: Any) -> Iterator[None]:
+    """Give attributes other values for a block, past the checks of an assignment."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
 
 
 class _Exclusions:

@@ -1,5 +1,9 @@
 """Translates between an environment's own observations and what a policy sees through the vectorised wrappers."""
 
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
@@ -7,6 +11,13 @@ from sb3_ext.common.outliers import without_spikes
 from sb3_ext.common.spaces import Batch, map_parts, parts, take
 
 _KNOWN = (VecNormalize, VecFrameStack, VecTransposeImage)
+
+
+def env_layers(outermost: Any) -> Iterator[Any]:
+    """The wrappers from the outside in, and then what they wrap."""
+    yield outermost
+    if isinstance(outermost, gym.Wrapper | VecEnvWrapper):
+        yield from env_layers(outermost.env if isinstance(outermost, gym.Wrapper) else outermost.venv)
 
 
 class ObservationPipeline:
@@ -29,19 +40,13 @@ class ObservationPipeline:
     def to_raw(self, latest: Batch) -> Batch:
         """The raw form of the observation that the environment has just returned."""
         for layer in self.layers:
-            if isinstance(layer, VecNormalize):
-                latest = layer.get_original_obs()
-            elif isinstance(layer, VecFrameStack):
-                latest = map_parts(_newest_frame, latest, layer.venv.observation_space, _stacking_axes(layer))
-            else:
-                latest = map_parts(_channels_last, latest, layer.venv.observation_space)
+            latest = layer.get_original_obs() if isinstance(layer, VecNormalize) else _peeled(layer, latest)
         return latest
 
     def newest_frames(self, stacked: Batch) -> Batch:
-        """The raw form of observations from a replay buffer, which are stacked but not normalised."""
+        """The same for any observations, but that it leaves their normalisation. Those in a replay buffer have none."""
         for layer in self.layers:
-            if isinstance(layer, VecFrameStack):
-                stacked = map_parts(_newest_frame, stacked, layer.venv.observation_space, _stacking_axes(layer))
+            stacked = stacked if isinstance(layer, VecNormalize) else _peeled(layer, stacked)
         return stacked
 
     def to_policy(self, raw: Batch, ages: np.ndarray, rows: np.ndarray, depth: int = 0) -> Batch:
@@ -75,6 +80,12 @@ class ObservationPipeline:
                     if part.dtype.kind == "f":
                         part = without_spikes("the observations", part.reshape(len(part), -1)).reshape(part.shape)
                     statistics.update_from_moments(part.mean(0), part.var(0), weight)
+
+
+def _peeled(layer: VecEnvWrapper, batch: Batch) -> Batch:
+    if isinstance(layer, VecFrameStack):
+        return map_parts(_newest_frame, batch, layer.venv.observation_space, _stacking_axes(layer))
+    return map_parts(_channels_last, batch, layer.venv.observation_space)
 
 
 def _stacking_axes(layer: VecFrameStack) -> Batch:

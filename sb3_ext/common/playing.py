@@ -7,6 +7,7 @@ import numpy as np
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.common.border import Border
 from sb3_ext.common.spaces import Batch, stack
 
 # From a batch of one observation, and whether it starts an episode, to a batch of one action.
@@ -37,6 +38,7 @@ def acting(policy: PolicyPredictor, deterministic: bool = True) -> Actor:
 
 def play(env: VecEnv, act: Actor, n_episodes: int = 1, max_steps: float = np.inf) -> Iterator[PlayedStep]:
     """Reset the environment, and step it until that many episodes have ended or that many steps were taken."""
+    env = Border(env)
     obs, dones, n_steps = env.reset(), np.ones(1, bool), 0
     while n_episodes > 0 and n_steps < max_steps:
         action = act(obs, dones)

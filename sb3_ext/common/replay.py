@@ -6,7 +6,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.common.spaces import map_parts, take
+from sb3_ext.common.spaces import map_parts, parts, take
 
 
 def n_transitions(buffer: ReplayBuffer) -> int:
@@ -22,6 +22,22 @@ def close_episodes(buffer: ReplayBuffer) -> None:
         last = buffer.pos - 1
         unfinished = buffer.dones[last] == 0
         buffer.dones[last, unfinished] = buffer.timeouts[last, unfinished] = 1
+
+
+def forget_outcomes(buffer: ReplayBuffer, envs: list[int]) -> None:
+    """The newest steps of these environments ended their episodes, nobody knows where. They are stored as standing still."""
+    if not buffer.optimize_memory_usage:
+        for key, part in parts(buffer.next_observations).items():
+            part[buffer.pos - 1, envs] = parts(buffer.observations)[key][buffer.pos - 1, envs]
+
+
+def has_outcome(buffer: ReplayBuffer, steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
+    """Flags for these transitions: False after ``forget_outcomes``. A model of the dynamics must not learn from those."""
+    known = buffer.dones[steps, envs] == 0
+    for key, part in parts(buffer.next_observations).items():
+        has_moved = part[steps, envs] != parts(buffer.observations)[key][steps, envs]
+        known |= has_moved.any(tuple(range(known.ndim, has_moved.ndim)))
+    return known
 
 
 def read_transitions(

@@ -1,5 +1,6 @@
 """Mixins that make an SB3 algorithm safe to kill and to continue. Ours inherit them; ``safeguarded`` lends them to others."""
 
+import copy
 import functools
 import glob
 import os
@@ -22,12 +23,13 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFr
 from stable_baselines3.common.utils import configure_logger, get_latest_run_id
 
 from sb3_ext.common.arguments import plain_numbers
+from sb3_ext.common.border import STANDS_IN, Border
 from sb3_ext.common.clone_guard import CloneGuard
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.guards import FiniteGuard
 from sb3_ext.common.normalization import normalizes_observations
 from sb3_ext.common.overrides import Adjustable
-from sb3_ext.common.replay import close_episodes, n_transitions
+from sb3_ext.common.replay import close_episodes, forget_outcomes, n_transitions
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.sb3_settings import AdjustableOffPolicy, AdjustableOnPolicy
 from sb3_ext.common.schedules import make_schedule
@@ -81,9 +83,12 @@ class Safeguards(BaseAlgorithm):
             self._logger = self._new_logger(tb_log_name)
         self._custom_logger = True
         try:
-            return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+            result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         finally:
             self._custom_logger = custom_logger
+        # The environment may write into the array that its reset has returned.
+        self._last_obs = copy.deepcopy(self._last_obs)
+        return result
 
     def _warn_of_spent_schedules(self) -> None:
         clip_range = make_schedule(getattr(self, "clip_range", 1.0), "clip_range")
@@ -216,6 +221,13 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
     ) -> tuple[np.ndarray, np.ndarray]:
         return super()._sample_action(0 if self._n_updates > 0 else learning_starts, action_noise, n_envs)
 
+    def _store_transition(
+        self, replay_buffer: Any, action: Any, new_obs: Any, reward: Any, dones: np.ndarray, infos: Any
+    ) -> None:
+        super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)
+        if unknown := [index for index, info in enumerate(infos) if STANDS_IN in info]:
+            forget_outcomes(replay_buffer, unknown)
+
     def _updates_due(self, n_steps: int) -> int:
         """The gradient steps that follow a rollout of ``n_steps``."""
         return self.gradient_steps if self.gradient_steps >= 0 else n_steps
@@ -249,7 +261,7 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
             assert self.env is not None and self.replay_buffer is not None and isinstance(self.train_freq, TrainFreq)
             while self.num_timesteps < total_timesteps:
                 rollout = self.collect_rollouts(
-                    self.env,
+                    Border(self.env, self._last_obs),
                     callback,
                     self.train_freq,
                     self.replay_buffer,

@@ -11,6 +11,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 
 from sb3_ext.common.arguments import initial_ent_coef
+from sb3_ext.common.border import Border
 from sb3_ext.common.overrides import Adjustable
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import make_schedule
@@ -33,6 +34,9 @@ class AdjustableOnPolicy(Adjustable, OnPolicyAlgorithm):
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         with learning(self):
             return super().learn(*args, **kwargs)
+
+    def collect_rollouts(self, env: Any, *args: Any, **kwargs: Any) -> bool:
+        return super().collect_rollouts(Border(env, self._last_obs), *args, **kwargs)
 
     def _apply_overrides(self, previous: dict[str, Any]) -> None:
         buffer: Any = self.rollout_buffer

@@ -5,13 +5,11 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 
 from sb3_ext.common.arguments import arguments_for, require_between, require_integers, steps_per_env
 from sb3_ext.common.losses import advantages, approximate_kl
-from sb3_ext.common.reward_unit import totals_of_old_model
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts
@@ -114,21 +112,16 @@ class Feudal(StatefulPPO):
     @classmethod
     def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
         changes = super()._migrate(path, saved) | {"policy_kwargs": migrate.present_arguments(saved["policy_kwargs"])}
-        changes |= totals_of_old_model(saved)
         if saved.get("manager_gae_lambda", "auto") is None:
             changes["manager_gae_lambda"] = saved["gae_lambda"]
         return changes
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
-        """As in SB3."""
-        if not isinstance(load_path_or_dict, dict):
-            load_path_or_dict = load_from_zip_file(load_path_or_dict, load_data=False, device=device)[1]
-        saved: dict[str, Any] = dict(load_path_or_dict)
+    def _present_parameters(self, saved: dict[str, Any]) -> dict[str, Any]:
         if migrate.is_old(weights := saved.get("policy", {}), self.policy):
             saved["policy"] = migrate.present_weights(weights, self.policy)
             if "policy.optimizer" in saved:
                 saved["policy.optimizer"] = migrate.present_optimizer(saved["policy.optimizer"], weights, self.policy)
-        super().set_parameters(saved, exact_match, device)
+        return saved
 
     def _manager_lambda(self) -> float:
         return self.gae_lambda ** (1 / self.horizon) if self.manager_gae_lambda == "auto" else self.manager_gae_lambda

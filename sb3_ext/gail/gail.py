@@ -62,6 +62,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = SCALED_POLICIES
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "use_sde", "discriminator_kwargs", "state_only")
     _holding: ClassVar[dict[str, Any]] = {"cloning_steps": 100}
+    _with_weights = ("_n_rollouts_to_wait",)
     _n_rollouts_to_wait = 0
 
     def __init__(

@@ -89,6 +89,7 @@ class Adversarial(Imitating):
     _raw_observation_space: spaces.Space
     # The settings that hold a model to the expert's actions, once ``BC.start`` has made it a clone.
     _holding: ClassVar[dict[str, Any]]
+    _with_weights = ("_is_pretrained",)
     _is_pretrained = False
 
     def _check_settings(self) -> None:

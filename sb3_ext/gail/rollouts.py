@@ -6,7 +6,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.spaces import Batch, concatenate
-from sb3_ext.onpolicy.base import timed_out_with_observation
 
 
 class RawRollout(BaseCallback):
@@ -28,11 +27,11 @@ class RawRollout(BaseCallback):
         self.dones[step] = self.locals["dones"]
         for index in np.flatnonzero(self.dones[step]):
             info = self.locals["infos"][index]
-            if timed_out_with_observation(info):
+            if info.get("TimeLimit.truncated"):
                 with th.no_grad():
                     value = policy.predict_values(policy.obs_to_tensor(info["terminal_observation"])[0])  # type: ignore[operator]
                 self.time_out_values[step, index] = value.item()
-            elif not info.get("TimeLimit.truncated"):
+            else:
                 self.terminations[step, index] = True
         return True
 

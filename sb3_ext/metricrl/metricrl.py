@@ -74,6 +74,7 @@ class MetricRL(ExtOnPolicy):
     _reward_totals = RewardTotals()
     _variances: np.ndarray | float = 0.0
     _n_variances = 0
+    _with_weights = ("_swap_size", "_n_floor_iterations")
     # Where ``VecNormalize`` clips the observations, in its deviations.
     _observation_clip = math.inf
 
@@ -171,6 +172,7 @@ class MetricRL(ExtOnPolicy):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         check_normalization(self)
+        self.policy.value_unit = self._reward_totals.unit(self.gamma)
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
 
     def _on_env_reset(self) -> None:

@@ -1,6 +1,6 @@
 """The base of the off-policy algorithms."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -37,3 +37,7 @@ class ExtOffPolicy(ExtAlgorithm, AdjustableOffPolicy, OffPolicySafeguards):
         if self._n_updates == 0:
             self._check_normalizer()
         super()._setup_model()
+
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        super().set_parameters(*args, **kwargs)
+        self._refilling = self._n_updates > 0

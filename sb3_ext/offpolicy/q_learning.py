@@ -19,6 +19,8 @@ from sb3_ext.offpolicy.base import ExtOffPolicy
 class ExtDQN(ExtOffPolicy, DQN):
     """DQN's loop around a loss that the subclass supplies. Its defaults suit small tasks, where DQN's are Atari's."""
 
+    _with_weights = ("_n_calls",)
+
     def __init__(
         self,
         policy: Any,

@@ -1,6 +1,6 @@
 """The base of the on-policy algorithms."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
@@ -14,11 +14,6 @@ from sb3_ext.common.spaces import refuse_shifted
 from sb3_ext.common.threads import training_threads
 
 SelfOnPolicy = TypeVar("SelfOnPolicy", bound="ExtOnPolicy")
-
-
-def timed_out_with_observation(info: dict[str, Any]) -> bool:
-    """As in PPO, a time-out counts as a termination if the ``VecEnv`` reports no final observation to bootstrap from."""
-    return bool(info.get("TimeLimit.truncated")) and info.get("terminal_observation") is not None
 
 
 class ExtOnPolicy(ExtAlgorithm, AdjustableOnPolicy):

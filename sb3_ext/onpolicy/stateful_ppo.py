@@ -17,12 +17,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_ext.common.arguments import require_between, require_booleans
+from sb3_ext.common.border import Border
 from sb3_ext.common.losses import clipped_surrogate, settled_scale, standardized
 from sb3_ext.common.outliers import REACH, find_spikes, report_spikes
 from sb3_ext.common.reward_unit import RewardTotals
 from sb3_ext.common.schedules import ScheduleLike
-from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack, take
-from sb3_ext.onpolicy.base import ExtOnPolicy, timed_out_with_observation
+from sb3_ext.common.spaces import Batch, concatenate, map_parts, stack
+from sb3_ext.onpolicy.base import ExtOnPolicy
 from sb3_ext.onpolicy.stateful_policy import State, StatefulPolicy, reset_state
 from sb3_ext.onpolicy.units import follow_units, turn_on_scaling
 
@@ -63,6 +64,7 @@ class StatefulPPO(ExtOnPolicy):
         spaces.MultiBinary,
     )
     policy: StatefulPolicy  # type: ignore[assignment]
+    _with_weights = ("_n_rollouts", "_mean_deviation")
     _reward_totals = RewardTotals()
 
     def __init__(
@@ -134,8 +136,6 @@ class StatefulPPO(ExtOnPolicy):
     def _setup_model(self) -> None:
         turn_on_scaling(self)
         super()._setup_model()
-        # SB3 saves a tuple as a list.
-        self._reward_totals = RewardTotals(*self._reward_totals)
         self._state = self.policy.initial_state(self.n_envs)
 
     def _on_env_reset(self) -> None:
@@ -147,6 +147,7 @@ class StatefulPPO(ExtOnPolicy):
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         callback.on_rollout_start()
+        env = Border(env, self._last_obs)
         first_state, steps, finals = self._state, [], []
         ended, timed_out = np.zeros((2, n_rollout_steps, env.num_envs), bool)
         for index in range(n_rollout_steps):
@@ -165,17 +166,12 @@ class StatefulPPO(ExtOnPolicy):
             self._update_info_buffer(infos, dones)
 
             steps.append(record | {"actions": actions})
-            ended[index], timed_out[index] = dones, [timed_out_with_observation(info) for info in infos]
+            ended[index], timed_out[index] = dones, [info.get("TimeLimit.truncated", False) for info in infos]
             if len(rows := np.flatnonzero(dones)):
-                finals.append(
-                    (
-                        stack([infos[row].get("terminal_observation", take(new_obs, row)) for row in rows]),
-                        [part[rows] for part in state],
-                    )
-                )
+                finals.append((stack([infos[row]["terminal_observation"] for row in rows]), [part[rows] for part in state]))
             stored = actions.cpu().numpy(), rewards, self._last_episode_starts, values, log_probs
             rollout_buffer.add(self._last_obs, *stored)  # type: ignore[arg-type]
-            self._last_obs, self._last_episode_starts, self._state = new_obs, dones, reset_state(state, dones)  # type: ignore[assignment]
+            self._last_obs, self._last_episode_starts, self._state = new_obs, dones, reset_state(state, dones)
 
         self._rollout = self._assemble(first_state, steps, finals, ended, ended & ~timed_out)
         values = self._rollout.following["value"][-1, :, None]

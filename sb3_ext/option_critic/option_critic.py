@@ -17,8 +17,7 @@ from torch.nn import functional as F
 from sb3_ext.common.arguments import require_between, require_integers, steps_per_env
 from sb3_ext.common.losses import of_index
 from sb3_ext.common.replay import read_transitions
-from sb3_ext.common.reward_unit import RewardTotals, totals_of_old_model
-from sb3_ext.common.saved_models import ModelPath
+from sb3_ext.common.reward_unit import RewardTotals
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts, refuse_shifted
 from sb3_ext.offpolicy.base import ExtOffPolicy
@@ -147,14 +146,8 @@ class OptionCritic(ExtOffPolicy):
         self.replay_buffer_class = DictOptionReplayBuffer if is_dict else OptionReplayBuffer
         self.replay_buffer_kwargs = {"n_options": self.n_options}
         super()._setup_model()
-        # SB3 saves a tuple as a list.
-        self._reward_totals = RewardTotals(*self._reward_totals)
         self._state = self.policy.initial_state(self.n_envs)
         self._usage = OptionUsage(self.n_options)
-
-    @classmethod
-    def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
-        return super()._migrate(path, saved) | totals_of_old_model(saved)
 
     def _on_env_reset(self) -> None:
         self._state = self.policy.initial_state(self.n_envs)

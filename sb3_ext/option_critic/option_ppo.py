@@ -12,8 +12,6 @@ from torch.nn import functional as F
 
 from sb3_ext.common.arguments import arguments_for, require_between, steps_per_env
 from sb3_ext.common.losses import advantages, approximate_kl, of_index
-from sb3_ext.common.reward_unit import totals_of_old_model
-from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, count_actions, map_parts, take
 from sb3_ext.onpolicy.stateful_ppo import Rollout, StatefulPPO
@@ -112,10 +110,6 @@ class OptionPPO(StatefulPPO):
     def _setup_model(self) -> None:
         self._share_with_policy("n_options")
         super()._setup_model()
-
-    @classmethod
-    def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
-        return super()._migrate(path, saved) | totals_of_old_model(saved)
 
     def train(self) -> None:
         samples = self._samples(self._in_return_units(self._rollout))

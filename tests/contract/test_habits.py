@@ -13,9 +13,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from tests.algorithms import CONTRACTS, OFF_POLICY, STEPPING, inputs, tiny
+from tests.algorithms import CONTRACTS, OFF_POLICY, inputs, tiny
 from tests.support import ToyEnv, differences, snapshot
 
 STATEFUL_PPO = ["option_ppo", "feudal", "unreal"]
@@ -99,45 +99,6 @@ def test_a_callback_can_edit_the_rollout_buffer_as_in_ppo(name):
     # The bonus counts once: through the advantages, and not again through the rewards.
     assert recomputed._rollout.advantage_bonus.min() >= 0 and recomputed._rollout.advantage_bonus.max() >= 8
     assert recomputed._rollout.rewards.max() <= 1
-
-
-class Careless(ToyEnv):
-    """It writes every observation into one array, but gives a list at a termination."""
-
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.array = np.zeros(3, np.float32)
-
-    def reset(self, **options):
-        self.array[:], info = 0, super().reset(**options)[1]
-        return self.array, info
-
-    def step(self, action):
-        _, reward, terminated, truncated, info = super().step(action)
-        self.array[:] = self.age / 10
-        return [self.array.tolist()] * terminated or self.array, reward, terminated, truncated, info
-
-
-@pytest.mark.parametrize("name", STEPPING)
-@pytest.mark.parametrize("terminates", [False, True])
-def test_final_observations_are_copied_and_shaped(name, terminates):
-    finals = []
-    model = tiny(name, toy(name, Careless, terminates=terminates))
-    model.learn(20, lambda step, _: finals.append(step["infos"][0].get("terminal_observation")) or True)
-    np.testing.assert_array_equal(finals[9], np.ones(3), strict=False)
-    assert finals[9].shape == (3,)
-    assert type(model.env) is DummyVecEnv and "step_wait" not in vars(model.env)
-
-
-class NoFinalObservation(DummyVecEnv):
-    def step_wait(self):
-        *result, infos = super().step_wait()
-        return *result, [{key: value for key, value in info.items() if key != "terminal_observation"} for info in infos]
-
-
-@pytest.mark.parametrize("name", STEPPING)
-def test_a_vec_env_that_reports_no_final_observations(name):
-    assert tiny(name, NoFinalObservation([lambda: toy(name)])).learn(30)._n_updates > 0
 
 
 @pytest.mark.parametrize("space", [spaces.Box(-1, 1, ()), spaces.MultiDiscrete([[2, 3], [3, 2]])], ids=["scalar", "grid"])

@@ -60,10 +60,29 @@ def test_loading_to_act_allocates_no_big_buffer(name):
     assert loaded.replay_buffer.buffer_size == 100_000
 
 
-def test_get_and_set_parameters(name):
+@pytest.mark.parametrize("source", ["file", "dict"])
+def test_learn_goes_on_after_set_parameters_as_after_load(name, source):
+    def go_on(model):
+        model.set_random_seed(2)
+        return model.learn(30)
+
+    env = CONTRACTS[name].env
+    (trained := tiny(name).learn(40)).save("model")
+    fresh = tiny(name, seed=1)
+    th.save(trained.get_parameters(), "parameters.pt")
+    fresh.set_parameters("model" if source == "file" else th.load("parameters.pt"))
+    assert differences(trained, fresh) == [] and fresh._n_updates > 0
+    # These also keep statistics of the data that they have seen, which are no parameters.
+    if name not in ("metricrl", "mbsac", "hmbsac", "mpc"):
+        assert differences(go_on(type(trained).load("model", gym.make(env), **inputs(name, env))), go_on(fresh)) == []
+
+
+@pytest.mark.parametrize("name", ["gail", "metricrl"])
+def test_a_policys_weights_alone_count_as_trained(name):
     trained, fresh = tiny(name).learn(40), tiny(name, seed=1)
-    fresh.set_parameters(trained.get_parameters())
-    assert differences(trained, fresh) == []
+    fresh.set_parameters({"policy": trained.policy.state_dict()}, exact_match=False)
+    fresh.learn(0)
+    assert fresh._n_updates > 0 and differences(trained.policy.state_dict(), fresh.policy.state_dict()) == []
 
 
 def test_policy_saves_alone(name):
