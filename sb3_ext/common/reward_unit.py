@@ -47,9 +47,7 @@ def fading(gamma: float) -> float:
 
 
 def totals_of_old_model(saved: dict) -> dict[str, RewardTotals]:
-    """The attribute that a model lacks if it was saved before its class kept totals."""
-    return (
-        {}
-        if "_reward_totals" in saved
-        else {"_reward_totals": RewardTotals.of_unit_one(saved["num_timesteps"], saved["gamma"])}
-    )
+    """The attribute that a trained model lacks if it was saved before its class kept totals."""
+    if "_reward_totals" in saved or saved["_n_updates"] == 0:
+        return {}
+    return {"_reward_totals": RewardTotals.of_unit_one(saved["num_timesteps"], saved["gamma"])}
