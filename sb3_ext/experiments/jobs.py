@@ -7,10 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import sb3_ext
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.run_summary import read_summary
 from sb3_ext.experiments.job_entries import entries_behind, file_behind
-from sb3_ext.experiments.sweep_file import JOB_FORMAT, JOB_NAME, Job
+from sb3_ext.experiments.sweep_file import JOB_FORMAT, JOB_NAME, UNKNOWN, Job
 
 OUTPUT_NAME = "output.txt"
 DEFAULT_SAVE_FREQ = 10_000
@@ -46,13 +47,31 @@ def check_unchanged(job: Job, log_folder: Path, sweep_folder: Path) -> None:
         raise ValueError(f"{path.parent} was run with other settings: {file} has changed since. {advice}")
 
 
+def code_in_use() -> dict[str, str]:
+    """This package's version and, if it runs from a checkout, its commit. That ends in "-dirty" if the package differs."""
+    package, commit = Path(sb3_ext.__file__).parent, UNKNOWN
+    if (package.parent / ".git").exists() and shutil.which("git"):
+        head, changes = (
+            subprocess.run(["git", "--no-optional-locks", *words], cwd=package, capture_output=True, text=True).stdout.strip()
+            for words in (["rev-parse", "--verify", "--short=12", "HEAD"], ["status", "--porcelain", "."])
+        )
+        commit = (head or UNKNOWN) + "-dirty" * bool(changes)
+    return {"version": sb3_ext.__version__, "commit": commit}
+
+
 def command(job: Job, log_folder: Path, sweep_folder: Path) -> list[str]:
     """Prepare the job's folder, and return the arguments of ``sb3-ext`` that start or resume it."""
     folder = log_folder / job.name
-    if has_checkpoint(job, log_folder):
+    is_started, path, code = has_checkpoint(job, log_folder), folder / JOB_NAME, code_in_use()
+    record = job.description() | {"entries": entries_behind(job, sweep_folder)}
+    if is_started and path.is_file():
+        # A run that goes on under other code was made by both.
+        record = json.loads(path.read_bytes())
+        code = {key: ", ".join(dict.fromkeys([*record.get(key, UNKNOWN).split(", "), now])) for key, now in code.items()}
+    with atomic_write(path) as file:
+        file.write(json.dumps(record | code, indent=1).encode())
+    if is_started:
         return ["resume", str(run_folder(job, log_folder))]
-    with atomic_write(folder / JOB_NAME) as file:
-        file.write(json.dumps(job.description() | {"entries": entries_behind(job, sweep_folder)}, indent=1).encode())
     # Killed before its first checkpoint, which comes before its first step: there is nothing in it to keep.
     shutil.rmtree(run_folder(job, log_folder), ignore_errors=True)
     defaults = ["--save-freq", str(DEFAULT_SAVE_FREQ), "--num-threads", "1", "--verbose", "0"]

@@ -13,9 +13,9 @@ import numpy as np
 from sb3_ext.common.files import atomic_write
 from sb3_ext.common.run_summary import SUMMARY_NAME, read_summary
 from sb3_ext.experiments.run_settings import Settings, distinctions, read_settings
-from sb3_ext.experiments.sweep_file import JOB_NAME
+from sb3_ext.experiments.sweep_file import JOB_NAME, UNKNOWN
 
-RESULTS_FORMAT = 1
+RESULTS_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,9 @@ class Result:
     returns: list[float]
     lengths: list[float] | None = None
     successes: list[float] | None = None
+    # The code that made it, which only a sweep records. Format 1 did not.
+    version: str = field(default=UNKNOWN, compare=False)
+    commit: str = field(default=UNKNOWN, compare=False)
     # Whether the last evaluation is known to be that of the final model. It is not stored.
     is_to_end: bool = field(default=False, compare=False)
 
@@ -150,12 +153,11 @@ def _read_run(folder: Path) -> tuple[Result, Settings] | None:
             ]
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{folder / 'evaluations.npz'} is damaged: {error}") from error
-    variant = json.loads(job.read_bytes())["variant"] if job.is_file() else ""
-    result = Result(
-        summary["env"], summary["algo"], variant, summary["seed"], summary["seconds"], timesteps, returns, lengths, successes
-    )
+    record = json.loads(job.read_bytes()) if job.is_file() else {}
+    named = summary["env"], summary["algo"], record.get("variant", ""), summary["seed"], summary["seconds"]
+    code = record.get("version", UNKNOWN), record.get("commit", UNKNOWN)
     is_to_end = "total_timesteps" in summary and timesteps[-1] == summary["num_timesteps"]
-    return replace(result, is_to_end=is_to_end), read_settings(folder, summary)
+    return Result(*named, timesteps, returns, lengths, successes, *code, is_to_end), read_settings(folder, summary)
 
 
 def write_results(results: list[Result], path: Path) -> None:

@@ -14,6 +14,8 @@ from sb3_ext.common.yaml_files import read_mapping, whole_number
 JOB_FORMAT = 2
 JOB_NAME = "job.json"
 MAX_JOBS = 10_000
+# In place of the version or the commit that made a run.
+UNKNOWN = "unknown"
 
 _COUNTS = ("n_timesteps", "eval_freq", "eval_episodes", "n_eval_envs", "save_freq", "n_workers")
 _MAPPINGS = ("hyperparams", "env_kwargs")

@@ -89,7 +89,7 @@ def test_bad_input_is_named_and_never_unpickled():
     np.savez(fake_run(1, [3]) / "evaluations", timesteps=np.array([{}]), results=[[1]])
     with pytest.raises(ValueError, match=r"evaluations\.npz is damaged.*allow_pickle"):
         sb3_ext("report", "logs")
-    Path("newer.json").write_text('{"format": 2, "runs": []}')
+    Path("newer.json").write_text('{"format": 3, "runs": []}')
     with pytest.raises(ValueError, match="upgrade sb3-ext"):
         sb3_ext("report", "newer.json")
 

@@ -1,11 +1,15 @@
 import json
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from stable_baselines3 import DQN
 
+from sb3_ext import __version__
 from sb3_ext.common.run_summary import write_summary
 from sb3_ext.experiments import jobs
+from sb3_ext.experiments.results import read_results, write_results
 from sb3_ext.experiments.sweep_file import read_jobs
 from tests.support import ROOT, differences, sb3_ext
 
@@ -115,3 +119,36 @@ def test_a_failure_stops_nothing_and_a_second_sweep_skips_and_resumes(capsys):
     write(SWEEP.replace("1e-3", "1e-2") + "variants: {plain: }")
     with pytest.raises(ValueError, match="was run with other settings"):
         sb3_ext("sweep", "sweep.yml")
+
+
+def test_the_commit_is_that_of_the_packages_own_checkout(monkeypatch):
+    def git(*words):
+        return subprocess.check_output(["git", "-c", "user.name=a", "-c", "user.email=a@localhost", *words], text=True)
+
+    for folder in ("package", "venv/package"):
+        Path(folder).mkdir(parents=True)
+        Path(folder, "__init__.py").touch()
+    for words in (["init", "-q"], ["add", "package"], ["commit", "-qm", "First"]):
+        git(*words)
+    monkeypatch.setattr(jobs.sb3_ext, "__file__", str(Path("package/__init__.py").absolute()))
+    assert jobs.code_in_use() == dict(version=__version__, commit=git("rev-parse", "HEAD")[:12])
+    Path("package/__init__.py").write_text("changed = True")
+    assert jobs.code_in_use()["commit"].endswith("-dirty")
+    monkeypatch.setattr(jobs.sb3_ext, "__file__", str(Path("venv/package/__init__.py").absolute()))
+    assert jobs.code_in_use()["commit"] == "unknown"
+
+
+def test_results_name_all_the_code_that_made_a_run(monkeypatch):
+    [job], logs = read_jobs(write(SWEEP)), Path("logs")
+    run = jobs.run_folder(job, logs)
+    for commit in ("lost", "aaa", "bbb", "aaa"):
+        monkeypatch.setattr(jobs, "code_in_use", lambda commit=commit: dict(version="1.0", commit=commit))
+        jobs.command(job, logs, Path())
+        if commit != "lost":
+            (run / "checkpoints").mkdir(parents=True, exist_ok=True)
+            (run / "checkpoints/step_0.ckpt").touch()
+    jobs.check_unchanged(job, logs, Path())
+    write_summary(run, env=job.env, algo=job.algo, seed=4, seconds=1, num_timesteps=200)
+    np.savez(run / "evaluations.npz", timesteps=[200], results=[[1.0]])
+    write_results(read_results(logs), Path("results.json"))
+    assert [(result.version, result.commit) for result in read_results(Path("results.json"))] == [("1.0", "aaa, bbb")]
