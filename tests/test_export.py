@@ -2,20 +2,23 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch as th
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
 from sb3_ext import OptionPPO
 from sb3_ext.common.spaces import stack
 from sb3_ext.export import export_onnx, graph
-from sb3_ext.export.statistics import find_statistics
+from sb3_ext.export.inputs import Inputs
+from sb3_ext.export.wrappers import check_wrappers, find_statistics
 from sb3_ext.zoo.saved_runs import load_run
 from tests.algorithms import tiny, tiny_flags
 from tests.contract.test_export import InKelvin, assert_file_acts_as_predict
@@ -104,6 +107,60 @@ def test_action_masks_are_an_input():
     export_onnx(MaskablePPO("MlpPolicy", ToyEnv(action="multi_discrete"), policy_kwargs=dict(net_arch=[8])), "policy.onnx")
     masks = np.bool_([[1, 0, 0, 0, 1], [0, 1, 0, 1, 0]])
     assert run_file(obs=np.zeros((2, 3), np.float32), action_masks=masks).tolist() == [[0, 2], [1, 1]]
+    onnx.checker.check_model(file := onnx.load("policy.onnx"))
+    assert file.ir_version == onnx.helper.find_min_ir_version_for(file.opset_import)
+
+
+@pytest.mark.parametrize("name", ["mbsac", "option_ppo", "stock"])
+def test_the_check_tries_observations_like_those_that_the_policy_has_seen(name):
+    space = spaces.Dict(a=spaces.Box(-np.inf, np.inf, (2,)), b=spaces.Box(0, 1e4, (1,)))
+    env = TransformObservation(ToyEnv(), lambda obs: dict(a=obs[:2] - 300, b=obs[2:] + 7000), space)
+    if name == "stock":
+        model = SAC("MultiInputPolicy", env, buffer_size=9, policy_kwargs=dict(net_arch=[8])).learn(5)
+    else:
+        model = tiny(name, env, "MultiInputPolicy").learn(30)
+        model._last_obs = None
+    raw = Inputs(model, find_statistics(model, None)).sample(200, np.random.default_rng(0))[0]
+    is_near = (np.abs(raw["a"] + 300) < 5).all(1) & (np.abs(raw["b"][:, 0] - 7000) < 5)
+    assert 0.6 < is_near.mean() < 0.9 and raw["a"][is_near].std(0).min() > 0.1
+
+
+class Smoothed(VecEnvWrapper):
+    """It keeps the space and each first observation."""
+
+    def __init__(self, venv, weight):
+        super().__init__(venv)
+        self.weight = weight
+
+    def reset(self):
+        self.last = self.venv.reset()
+        return self.last
+
+    def step_wait(self):
+        obs, rewards, *rest = self.venv.step_wait()
+        self.last = obs + self.weight * (self.last - obs)
+        return self.last, 2 * rewards, *rest
+
+
+class Squashing(VecNormalize):
+    def normalize_obs(self, obs):
+        return np.tanh(super().normalize_obs(obs))
+
+
+@pytest.mark.filterwarnings("error")
+def test_wrappers_that_change_observations_are_noticed_and_the_environment_is_left_alone():
+    def check(env):
+        check_wrappers(PPO("MlpPolicy", env, policy_kwargs=dict(net_arch=[8]), device="cpu"))
+
+    plain = make_vec_env("Pendulum-v1", 2)
+    check(Smoothed(VecNormalize(plain), 0))
+    for env, name in [(Smoothed(VecNormalize(plain), 0.1), "Smoothed"), (Squashing(plain), "Squashing")]:
+        with pytest.raises(ValueError, match=f"the wrapper {name} seems to change"):
+            check(env)
+    for env in (VecNormalize(Smoothed(plain, 0.1)), InKelvin(ToyEnv())):
+        with pytest.warns(UserWarning, match="The file does not hold"):
+            check(env)
+    assert plain.get_attr("has_reset") == [False, False]
 
 
 def test_wide_bounds_hide_no_error_from_the_check(monkeypatch):

@@ -1,9 +1,12 @@
-"""The observation statistics of a ``VecNormalize``, and its arithmetic."""
+"""The observation statistics of a ``VecNormalize``, its arithmetic, and the signs that a model lacks its own."""
 
+import warnings
+from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.common.spaces import Batch, parts
@@ -42,3 +45,36 @@ class ObservationStatistics:
 
     def unnormalize(self, obs: Batch) -> Batch:
         return self._apply(VecNormalize._unnormalize_obs, obs)
+
+
+def was_normalized(saved: Mapping[str, Any]) -> bool | None:
+    """Whether the model with these attributes was trained behind a ``VecNormalize``. None if they do not tell.
+
+    Ours say so. On policy, SB3 keeps ``_last_original_obs`` only if it was. Off policy, that is otherwise the observation
+    before ``_last_obs``, so only a ``_last_obs`` that the environment cannot have given tells.
+    """
+    raw, seen = saved.get("_last_original_obs"), saved.get("_last_obs")
+    if "_expects_normalized_obs" in saved or raw is None or "learning_starts" not in saved:
+        return saved.get("_expects_normalized_obs", raw is not None)
+    boxes = {key: space for key, space in parts(saved["observation_space"]).items() if isinstance(space, spaces.Box)}
+    for key, space in boxes.items():
+        if seen is not None and (pair := (parts(seen)[key], parts(raw)[key]))[0].shape[1:] == pair[1].shape[1:] == space.shape:
+            is_seen_inside, is_raw_inside = (np.all((space.low <= obs) & (obs <= space.high)) for obs in pair)
+            if pair[0].dtype != pair[1].dtype or (is_raw_inside and not is_seen_inside):
+                return True
+    return None if boxes else False
+
+
+def require_statistics(saved: Mapping[str, Any], normalizer: VecNormalize | Literal[False] | None, advice: str) -> None:
+    """Refuse to run the model with these attributes on other observations than it was trained on.
+
+    :param normalizer: The one at hand, or False where a stock model is known to have seen raw observations.
+    """
+    if normalizer and normalizer.norm_obs:
+        is_new = all((rms.var == 1).all() and not rms.mean.any() for rms in parts(normalizer.obs_rms).values())
+        if is_new and saved.get("num_timesteps"):
+            raise ValueError(f"This policy's VecNormalize is a new one, which has seen no observations. {advice}")
+    elif saved.get("_expects_normalized_obs") or (normalizer is None and was_normalized(saved)):
+        raise ValueError(f"This policy was trained behind a VecNormalize, whose statistics are missing. {advice}")
+    elif normalizer is None and was_normalized(saved) is None:
+        warnings.warn(f"This model's file does not say if its observations were normalised. {advice}", stacklevel=4)

@@ -13,12 +13,15 @@ from torch import Tensor
 
 from sb3_ext.common.normalization import ObservationStatistics
 from sb3_ext.common.pipeline import ObservationPipeline
-from sb3_ext.common.spaces import parts, stack
+from sb3_ext.common.spaces import map_parts, parts, stack
 
 # float32 will do for a number whose rounding is less than this share of its spread.
 ROUNDING = 1e-4
 # Bounds that are further apart than this say nothing of where the observations lie.
 WIDE = 1e5
+# This share of the tried observations comes from the whole space, and the rest from where the policy's have lain.
+FAR_SHARE = 0.25
+_SCALE_NAMES = ("mean", "shift"), ("std", "scale")
 
 
 def needs_float64(middle: np.ndarray, spread: np.ndarray) -> bool:
@@ -40,6 +43,7 @@ class Inputs:
 
     def __init__(self, model: BaseAlgorithm, statistics: ObservationStatistics) -> None:
         self.statistics, self.spaces = statistics, parts(model.observation_space)
+        self.usual = usual_observations(model)
         # Pictures go in as the environment gives them, if the model has one to ask.
         self.transposed: set[str] = set()
         for layer in [] if model.env is None else ObservationPipeline(model.env).layers[:1]:
@@ -80,7 +84,11 @@ class Inputs:
 
     def sample(self, n: int, rng: np.random.Generator) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Raw observations, some from the start of an episode, and what SB3's own wrappers would make of them."""
-        raw = {key: _samples(space, n, rng) for key, space in self.spaces.items() if key not in self.axes}
+        raw = {key: random_observations(space, n, rng) for key, space in self.spaces.items() if key not in self.axes}
+        is_near = rng.random(n) >= FAR_SHARE
+        for key in (key for key in raw if key in self.usual):
+            space = self.spaces[key]
+            raw[key][is_near] = rng.normal(*self.usual[key], (is_near.sum(), *space.shape)).clip(space.low, space.high)
         seen, n_missing = dict(raw), rng.integers(self.n_frames, size=n)
         for key, (mean, deviation, _) in self.statistics.scales().items():
             frames = rng.normal(mean, deviation, (self.n_frames, n, *mean.shape))
@@ -91,7 +99,31 @@ class Inputs:
         return {key: raw[key].astype(self.dtype(key)) for key in self.spaces}, seen
 
 
-def _samples(space: spaces.Space, n: int, rng: np.random.Generator) -> np.ndarray:
+def usual_observations(model: BaseAlgorithm) -> dict[str, tuple[np.ndarray, Any]]:
+    """The middle and the spread of each part that holds real numbers. Far from there, a policy tells nothing apart.
+
+    They are the policy's own: the ``mean`` and ``std``, or ``shift`` and ``scale``, of the first module that has them for the
+    columns of the observation. It is named after the key if it reads one part of a Dict. Else the last observation serves.
+    """
+    all_parts = parts(model.observation_space)
+    boxes = {key: space for key, space in all_parts.items() if isinstance(space, spaces.Box) and space.dtype.kind == "f"}
+    last = {} if model._last_obs is None else parts(model._last_obs)
+    found = {key: (last[key][0], np.minimum(space.high / 2 - space.low / 2, 1)) for key, space in boxes.items() if last}
+    for name, module in reversed(list(model.policy.named_modules())):
+        middle, spread = (getattr(module, one, getattr(module, other, None)) for one, other in _SCALE_NAMES)
+        keys = [key for key in all_parts if name.endswith(f".{key}")] or list(all_parts)
+        sizes = [spaces.flatdim(all_parts[key]) for key in keys]
+        if isinstance(middle, Tensor) and isinstance(spread, Tensor) and "reward" not in name and middle.numel() >= sum(sizes):
+            pieces = np.split(th.stack([middle.flatten(), spread.flatten()]).numpy(force=True), np.cumsum(sizes), 1)
+            found |= {
+                key: tuple(own.reshape(2, *boxes[key].shape)) for key, own in zip(keys, pieces, strict=False) if key in boxes
+            }
+    return found
+
+
+def random_observations(space: spaces.Space, n: int, rng: np.random.Generator) -> Any:
+    if isinstance(space, spaces.Dict):
+        return map_parts(lambda part: random_observations(part, n, rng), space)
     if isinstance(space, spaces.Box) and space.dtype.kind == "f":
         low, high = space.low.astype(float), space.high.astype(float)
         is_wide, size = high / 2 - low / 2 > WIDE / 2, (n, *space.shape)

@@ -20,22 +20,19 @@ from sb3_ext.common.files import atomic_write
 from sb3_ext.export.checking import check, example
 from sb3_ext.export.graph import Deployed
 from sb3_ext.export.inputs import Inputs
-from sb3_ext.export.statistics import find_statistics
+from sb3_ext.export.wrappers import check_wrappers, find_statistics
 
 EXPORT_FORMAT = 2
-OPSET = 18
+# The version of ONNX's file format that came with this set of operators.
+OPSET, IR_VERSION = 18, 8
 TRACED_BATCH = 5
 
 
 @contextlib.contextmanager
 def _exporting() -> Iterator[None]:
     """Quiet, since the check says whether any of the exporter's doubts matter; and without what a graph cannot hold."""
-    distribution, is_fused, level = (
-        th.distributions.Distribution,
-        th.backends.mha.get_fastpath_enabled(),
-        logging.root.manager.disable,
-    )
-    is_validated = distribution._validate_args
+    distribution, level = th.distributions.Distribution, logging.root.manager.disable
+    is_validated, is_fused = distribution._validate_args, th.backends.mha.get_fastpath_enabled()
     distribution.set_default_validate_args(False)
     th.backends.mha.set_fastpath_enabled(False)
     logging.disable(logging.WARNING)
@@ -72,9 +69,10 @@ def _trace(module: Deployed) -> Any:
     graph = program.model_proto
     for value in (*graph.graph.input, *graph.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    # The exporter notes each node's source line, with the paths of this machine.
-    for node in graph.graph.node:
-        del node.metadata_props[:]
+    # The exporter notes each node's source line, with the paths of this machine. Only such notes need its newer format.
+    for part in (graph.graph, *graph.graph.node, *graph.graph.input, *graph.graph.output, *graph.graph.value_info):
+        del part.metadata_props[:]
+    graph.ir_version = IR_VERSION
     return graph
 
 
@@ -93,6 +91,7 @@ def export_onnx(
     :param path: The file to write.
     """
     onnx, _ = import_extra("onnx", "onnx"), import_extra("onnxscript", "onnx")
+    check_wrappers(model)
     inputs = Inputs(model, find_statistics(model, vec_normalize))
     forget_distributions(model.policy)
     policy = copy.deepcopy(model.policy).to("cpu").requires_grad_(False).eval()

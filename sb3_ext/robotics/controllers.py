@@ -10,17 +10,18 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.save_util import load_from_pkl, load_from_zip_file
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import ConstantSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.checkpoint.warm_starting import saved_beside
+from sb3_ext.checkpoint.warm_starting import saved_statistics
 from sb3_ext.common.arguments import resolve_function
-from sb3_ext.common.normalization import ObservationStatistics
+from sb3_ext.common.normalization import ObservationStatistics, require_statistics
 from sb3_ext.common.spaces import Batch, length
 
 # A function of a batch of observations, in any form that ``resolve_function`` takes; a model; or its path.
 ControllerLike = Any
+_OR_RAW = ". If it saw raw observations, give a function that calls its predict."
 
 
 class _FrozenPolicy:
@@ -52,14 +53,17 @@ def _frozen(saved: dict[str, Any], weights: Any, statistics: VecNormalize | None
 
 def _function(source: ControllerLike, name: str) -> Callable[[Batch], Any]:
     if isinstance(source, BaseAlgorithm):
+        if not hasattr(source, "_logger"):
+            require_statistics(vars(source), source.get_vec_normalize_env(), f"Load {name} with its VecNormalize{_OR_RAW}")
         return _frozen(vars(source), source.policy.state_dict(), source.get_vec_normalize_env())
     if isinstance(source, os.PathLike) or (isinstance(source, str) and source.endswith(".zip")):
         path = Path(source).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f"{name}: the model {path.absolute()} does not exist.")
         saved, weights, _ = load_from_zip_file(path, device="cpu")
-        statistics = saved_beside(path, "vecnormalize")
-        return _frozen(saved or {}, weights["policy"], load_from_pkl(statistics) if statistics else None)
+        statistics = saved_statistics(path)
+        require_statistics(saved or {}, statistics, f"Put vecnormalize.pkl beside {path}{_OR_RAW}")
+        return _frozen(saved or {}, weights["policy"], statistics or None)
     return resolve_function(source, name)
 
 

@@ -9,11 +9,13 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.checkpoint import warm_start
+from sb3_ext.checkpoint import ResumableCallback, warm_start
+from sb3_ext.robotics import Controller
 from sb3_ext.zoo.saved_runs import saved_settings
 from tests.algorithms import tiny
 from tests.checkpoint.test_exact_resume import final, flags, settings
-from tests.support import differences, sb3_ext, snapshot
+from tests.contract.test_export import InKelvin
+from tests.support import ToyEnv, differences, sb3_ext, snapshot
 
 RUN = Path("logs/sac/Pendulum-v1_1")
 
@@ -179,3 +181,43 @@ def test_an_early_model_gets_its_own_statistics_and_not_the_final_buffer():
     model = warm_start(SAC, RUN / "rl_model_40_steps.zip", make_vec_env("Pendulum-v1", 2))
     assert model.get_vec_normalize_env().obs_rms.count == pytest.approx(42, abs=0.01)
     assert model.replay_buffer.size() == 0
+
+
+@pytest.mark.filterwarnings("error:.*ormali")
+@pytest.mark.parametrize("algorithm", [PPO, SAC])
+def test_a_stock_model_needs_its_statistics_which_may_have_the_hubs_name(algorithm):
+    own = dict(n_steps=8, batch_size=8, n_epochs=1) if algorithm is PPO else dict(buffer_size=10)
+    env = VecNormalize(make_vec_env(lambda: InKelvin(ToyEnv())))
+    first = algorithm("MlpPolicy", env, **own, policy_kwargs=dict(net_arch=[8])).learn(8)
+    first.save("model")
+    shape, raw = env.action_space.shape, env.get_original_obs()
+    for use in (
+        lambda: warm_start(algorithm, "model.zip", env.venv),
+        lambda: warm_start(algorithm, "model.zip", VecNormalize(env.venv)),
+        lambda: Controller("model.zip", shape),
+        lambda: Controller(algorithm.load("model"), shape),
+    ):
+        with pytest.raises(ValueError, match=r"statistics are missing|is a new one"):
+            use()
+    assert warm_start(algorithm, "model.zip", env.venv, vec_normalize=False).get_vec_normalize_env() is None
+    warm_start(algorithm, "model.zip", env)
+
+    env.save("vec_normalize.pkl")
+    found = warm_start(algorithm, "model.zip", env.venv).get_vec_normalize_env()
+    np.testing.assert_array_equal(found.obs_rms.mean, env.obs_rms.mean)
+    np.testing.assert_allclose(
+        Controller("model.zip", shape)(raw), first.predict(env.normalize_obs(raw), deterministic=True)[0]
+    )
+    PPO("MlpPolicy", env.venv, n_steps=8, batch_size=8, n_epochs=1).learn(8).save("raw")
+    assert warm_start(PPO, "raw.zip", env.venv).get_vec_normalize_env() is None
+
+
+@pytest.mark.parametrize("name", ["mbsac", "rainbow"])
+def test_the_steps_in_a_runs_checkpoint(name):
+    first = tiny(name).learn(30, callback=ResumableCallback(100, "run"))
+    first.save("run/model")
+    assert warm_start(type(first), "run/model.zip", first.env).replay_buffer.size() == (30 if name == "mbsac" else 0)
+    assert warm_start(type(first), "run/model.zip", first.env, replay_buffer=False).replay_buffer.size() == 0
+    model = warm_start(type(first), "run/model.zip", first.env, replay_buffer="run/checkpoints/step_30.ckpt")
+    np.testing.assert_array_equal(model.replay_buffer.observations[:30], first.replay_buffer.observations[:30])
+    assert model.learn(10).replay_buffer.size() == 40
