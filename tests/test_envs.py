@@ -9,7 +9,7 @@ from gymnasium.utils.env_checker import check_env
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext.envs import sparse_pendulum
+from sb3_ext.envs import building, column, neutralizer, sparse_pendulum
 from sb3_ext.envs.four_rooms import CELLS
 from sb3_ext.envs.heater import HeaterPI
 from sb3_ext.envs.quad_tank import QuadTankPI
@@ -149,3 +149,64 @@ def test_the_reactors_pi_keeps_the_limit_that_a_hot_jacket_breaks():
         return max(step[4]["excess"] for step in steps[1:])
 
     assert excess(ReactorPI()) == 0 and excess(lambda obs: np.float32([302])) > 1
+
+
+@pytest.mark.parametrize(
+    ("cause", "gains", "dead_times"), [(0, [12.8, 6.6], [1, 7]), (1, [-18.9, -19.4], [3, 3]), (2, [3.8, 4.9], [8, 3])]
+)
+def test_the_column_has_wood_and_berrys_gains_and_dead_times(cause, gains, dead_times):
+    def course(change):
+        env = gym.make("SB3Ext/Column-v0", script=lambda minute: (0, 0, change[2]))
+        env.reset(seed=0)
+        return np.array([env.step(column.FLOWS + change[:2])[0][:2] for _ in range(200)])
+
+    response = (course(0.1 * np.eye(3)[cause]) - course(np.zeros(3))) / 0.1
+    assert response[-1] == pytest.approx(gains, abs=0.01)
+    assert (abs(response) > 0.01).argmax(0).tolist() == dead_times
+
+
+def test_the_building_keeps_what_its_observation_foretells():
+    env, thermostat = gym.make("SB3Ext/Building-v0"), building.BuildingPI()
+    steps = [(env.reset(seed=0)[0],)]
+    for _ in range(384):
+        steps.append(env.step(thermostat(steps[-1][0])))
+    seen = np.array([step[0] for step in steps])
+    foretold = building.known_future(seen[17], 30)
+    assert foretold[:, 2:] == pytest.approx(seen[18:48, 3:], abs=1e-6)
+    assert foretold[5, 0] == seen[23, 1] and np.array_equal(seen[6:, 1], seen[:-6, 2])
+    assert 20 < seen[:, 0].min() < 20.3
+    # What comes in leaves through the walls, at 0.12 kW for each kelvin.
+    heat = np.array([-step[1] for step in steps[1:]]) / seen[:-1, 3]
+    assert heat[48:].mean() + 0.15 == pytest.approx(0.12 * (seen[48:, 0] - seen[48:, 1]).mean(), abs=0.1)
+
+
+def test_the_neutralizer_rests_at_the_papers_operating_point_and_its_gain_changes_tenfold():
+    assert neutralizer.mixture(15.6) == pytest.approx([-4.32e-4, 5.28e-4], rel=0.01)
+    flows = np.linspace(12, 18, 301)
+    ph = np.array([neutralizer.ph_of(neutralizer.mixture(flow)) for flow in flows])
+    gains = np.gradient(ph, flows)[(ph > 6) & (ph < 9)]
+    assert np.interp(15.6, flows, ph) == pytest.approx(7, abs=0.03)
+    assert gains.max() / gains.min() == pytest.approx(10, rel=0.05)
+
+
+@pytest.mark.parametrize("plant", [building, column, neutralizer])
+def test_a_plants_logs_are_one_record_whose_rewards_its_function_gives(plant):
+    logs = plant.pi_logs(1100, seed=1)
+    obs, actions = logs[plant.OBSERVATIONS].to_numpy(), logs[plant.ACTIONS].to_numpy()
+    assert plant.reward(obs[:-1], actions[:-1], obs[1:]) == pytest.approx(logs.reward[:-1].to_numpy(), abs=1e-4)
+    assert logs.equals(plant.pi_logs(1100, seed=1)) and not logs.equals(plant.pi_logs(1100, seed=2))
+
+
+@pytest.mark.parametrize(
+    ("env_id", "controller"), [("SB3Ext/Column-v0", column.ColumnPI), ("SB3Ext/Neutralizer-v0", neutralizer.NeutralizerPI)]
+)
+def test_a_plants_pi_does_far_better_than_held_valves(env_id, controller):
+    def cost(act):
+        env = gym.make(env_id)
+        steps = [(env.reset(seed=0)[0], 0)]
+        for _ in range(400):
+            steps.append(env.step(act(steps[-1][0])))
+        return -sum(step[1] for step in steps)
+
+    rest = controller()(np.zeros(4))
+    assert cost(controller()) < 0.2 * cost(lambda obs: rest)

@@ -14,3 +14,6 @@ gymnasium.register("SB3Ext/UnderwaterCamera-v0", "sb3_ext.envs.underwater_camera
 gymnasium.register("SB3Ext/PixelReach-v0", "sb3_ext.envs.pixel_reach:PixelReachEnv", max_episode_steps=25)
 gymnasium.register("SB3Ext/Heater-v0", "sb3_ext.envs.heater:HeaterEnv", max_episode_steps=150)
 gymnasium.register("SB3Ext/Reactor-v0", "sb3_ext.envs.reactor:ReactorEnv", max_episode_steps=60)
+gymnasium.register("SB3Ext/Column-v0", "sb3_ext.envs.column:ColumnEnv", max_episode_steps=1000)
+gymnasium.register("SB3Ext/Building-v0", "sb3_ext.envs.building:BuildingEnv", max_episode_steps=384)
+gymnasium.register("SB3Ext/Neutralizer-v0", "sb3_ext.envs.neutralizer:NeutralizerEnv", max_episode_steps=400)

@@ -22,3 +22,13 @@ def draw_grid(walls: np.ndarray, goal: tuple[int, int], agent: tuple[int, int]) 
     cells = np.where(walls[..., None], 70, np.full(3, 255)).astype(np.uint8)
     cells[goal], cells[agent] = (77, 179, 77), (204, 77, 77)
     return cells.repeat(CELL_SIZE, 0).repeat(CELL_SIZE, 1)
+
+
+def draw_gauges(*gauges: tuple[float, list[float]]) -> np.ndarray:
+    """An RGB picture of upright bars side by side, each from a level and its marks, all between -1 and 1."""
+    strokes: list[tuple[complex, complex, float, tuple[int, int, int]]] = []
+    for place, (level, marks) in zip(np.linspace(-1.25, 1.25, len(gauges) + 2)[1:-1], gauges, strict=True):
+        foot, top = place - 0.9j, place + 0.9j * np.clip(level, -1, 1)
+        strokes += [(foot, place + 0.9j, 0.12, (220, 220, 220)), (foot, top, 0.1, (77, 130, 204))]
+        strokes += [(place + 0.9j * mark - 0.3, place + 0.9j * mark + 0.3, 0.015, (204, 77, 77)) for mark in marks]
+    return draw(strokes)

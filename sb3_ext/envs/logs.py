@@ -6,14 +6,16 @@ import gymnasium as gym
 import numpy as np
 
 
-def controller_logs(env_id: str, controller: Any, n_steps: int, seed: int, noise: float, names: list[str]) -> Any:
+def controller_logs(
+    env_id: str, controller: Any, n_steps: int, seed: int, noise: float, names: list[str], **env_kwargs: Any
+) -> Any:
     """A DataFrame of a controller's steps, with noise of this deviation on its actions.
 
     :param names: Of the observations and then the actions.
     """
     import pandas as pd
 
-    env, rng = gym.make(env_id), np.random.default_rng(seed)
+    env, rng = gym.make(env_id, **env_kwargs), np.random.default_rng(seed)
     space: Any = env.action_space
     rows: list[tuple[Any, ...]] = []
     batch, over = 0, True
