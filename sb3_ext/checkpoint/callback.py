@@ -32,10 +32,10 @@ from sb3_ext.checkpoint.store import Checkpoint, CheckpointError, CheckpointStor
 from sb3_ext.common.arguments import require_between, require_integers
 from sb3_ext.common.run_summary import SUMMARY_NAME
 from sb3_ext.common.safeguards import Safeguards
-from sb3_ext.common.stopping import at_end_of_learning, finish_step
+from sb3_ext.common.stopping import Stateless, at_end_of_learning, finish_step
 
 
-class ResumableCallback(BaseCallback):
+class ResumableCallback(Stateless):
     """Saves all that ``resume`` needs: at the start, at intervals, at the end, on SIGTERM or SIGINT, and on an exception.
 
     It saves between an update and the next rollout. After a signal it raises ``SystemExit`` or ``KeyboardInterrupt``.
@@ -72,12 +72,6 @@ class ResumableCallback(BaseCallback):
         self._resumed |= {"checkpoint": checkpoint, "logger": model.logger}
         self._working_folder = checkpoint.manifest.get("working_folder", self._working_folder)
         self._config, self._seconds_before, self._saved_at = state["config"], state["seconds"], model.num_timesteps
-
-    def get_checkpoint_state(self) -> None:
-        """Its settings are in the checkpoint already, and must not be copied over those given to a resume."""
-
-    def set_checkpoint_state(self, state: None) -> None:
-        pass
 
     def _seconds(self) -> float:
         return self._seconds_before + time.monotonic() - self._started
@@ -142,9 +136,6 @@ class ResumableCallback(BaseCallback):
         steps, last = self.model.num_timesteps, self._saved_at
         is_due = last is None or (self.save_freq > 0 and steps // self.save_freq > last // self.save_freq)
         return self._signals.received is not None, is_due or time.monotonic() >= self._due_at
-
-    def _on_step(self) -> bool:
-        return True
 
     def _on_rollout_end(self) -> None:
         self._in_rollout = False
@@ -224,6 +215,7 @@ class ResumableCallback(BaseCallback):
             "rollout_started": rollout_started,
             # An environment that failed inside a step has to be reset.
             "cut_short": after_failure and self._in_rollout,
+            "failed": after_failure,
             "safeguarded": isinstance(model, Safeguards),
             "refilling": getattr(model, "_refilling", False),
             "own": model.get_checkpoint_state() if has_protocol(model) else None,  # type: ignore[attr-defined]

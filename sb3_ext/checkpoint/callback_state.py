@@ -1,14 +1,18 @@
 """The state of a run's callbacks."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, ProgressBarCallback
 
 from sb3_ext.checkpoint.environments import capture_env, restore_env, restore_records
-from sb3_ext.checkpoint.plain import has_protocol, is_plain
+from sb3_ext.checkpoint.plain import fingerprint, has_protocol, is_plain
+
+# The last is set by ``FailureWatch``.
+_LINKS = ("locals", "globals", "parent", "callbacks", "on_training_end")
 
 
 def walk(root: BaseCallback) -> list[BaseCallback]:
@@ -34,6 +38,12 @@ def _by_name(root: BaseCallback) -> Iterator[tuple[str, Any]]:
         yield f"{name} {seen[name]}", callback
 
 
+def _others(callback: BaseCallback) -> str:
+    """The fingerprint of what is not captured."""
+    own = {} if isinstance(callback, ProgressBarCallback) else vars(callback)
+    return fingerprint(value for key, value in own.items() if key not in _LINKS and not is_plain(value))
+
+
 def capture_callbacks(root: BaseCallback, after_failure: bool = False) -> dict[str, dict[str, Any]]:
     states = {}
     for name, callback in _by_name(root):
@@ -41,14 +51,11 @@ def capture_callbacks(root: BaseCallback, after_failure: bool = False) -> dict[s
             states[name] = {"attributes": {"n_calls": callback.n_calls}, "own": callback.get_checkpoint_state()}
             continue
         # Text is left out: it is paths, which change when the folder moves.
-        attributes = {
-            key: value
-            for key, value in vars(callback).items()
-            if key not in ("locals", "globals", "parent", "callbacks")
-            and not isinstance(value, str | None)
-            and is_plain(value)
+        own = {key: value for key, value in vars(callback).items() if key not in _LINKS and not isinstance(value, str | None)}
+        states[name] = {
+            "attributes": {key: value for key, value in own.items() if is_plain(value)},
+            "others": _others(callback),
         }
-        states[name] = {"attributes": attributes}
         if isinstance(callback, EvalCallback):
             states[name]["env"] = capture_env(callback.eval_env, after_failure)
     return states
@@ -59,6 +66,12 @@ def restore_callbacks(root: BaseCallback, states: dict[str, dict[str, Any]]) -> 
     for name, callback in _by_name(root):
         state = states.get(name, {"attributes": {}})
         vars(callback).update(state["attributes"])
+        if "others" in state and state["others"] != _others(callback):
+            warnings.warn(
+                f"The resume may not be bit-exact: {type(callback).__name__} holds objects whose state could not be captured. "
+                "Define get_checkpoint_state and set_checkpoint_state there.",
+                stacklevel=1,
+            )
         if "own" in state:
             callback.set_checkpoint_state(state["own"])
         if "env" in state:

@@ -10,7 +10,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor
 
 from sb3_ext.checkpoint.array_views import is_mujoco_object, mark_views, set_attributes
-from sb3_ext.checkpoint.plain import has_protocol, is_plain
+from sb3_ext.checkpoint.plain import fingerprint, has_protocol, is_plain
 from sb3_ext.checkpoint.simulators import capture_physics, restore_physics, simulator_of
 
 # Tasks known to keep all their state in attributes. Any other may hold a handle to a simulator that looks like a number.
@@ -36,6 +36,10 @@ def layer_name(layer: Any) -> str:
 
 def _is_mujoco(layer: Any) -> bool:
     return type(vars(layer).get("data")).__name__ == "MjData" and "model" in vars(layer)
+
+
+def _callables(layer: Any) -> str:
+    return fingerprint(value for name, value in vars(layer).items() if callable(value) and name not in _NOT_STATE)
 
 
 def capture_layer(layer: Any) -> dict[str, Any]:
@@ -64,7 +68,7 @@ def capture_layer(layer: Any) -> dict[str, Any]:
         writer = layer.results_writer
         state["monitor"] = time.time() - layer.t_start, writer and Path(writer.file_handler.name).read_bytes()
     state["attributes"] = mark_views(layer, {name: value for name, value in attributes.items() if is_plain(value)})
-    return state | {"exact": len(state["attributes"]) == len(attributes)}
+    return state | {"exact": len(state["attributes"]) == len(attributes), "callables": _callables(layer)}
 
 
 def restore_layer(layer: Any, state: dict[str, Any]) -> bool:
@@ -76,7 +80,7 @@ def restore_layer(layer: Any, state: dict[str, Any]) -> bool:
         restore_physics(layer.model, layer.data, state["physics"])
     if state.get("simulator") is not None and (simulator := simulator_of(layer)) is not None:
         return simulator.restore(layer, state["simulator"])
-    return state["exact"]
+    return state["exact"] and ("callables" not in state or state["callables"] == _callables(layer))
 
 
 def restore_monitor(layer: Any, state: dict[str, Any]) -> None:

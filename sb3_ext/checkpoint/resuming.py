@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch as th
+from sb3_contrib import ARS
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 from stable_baselines3.common.logger import Logger
@@ -104,6 +105,9 @@ def restore_model(
             "environment is reset. Define get_checkpoint_state and set_checkpoint_state there to make it exact.",
             stacklevel=3,
         )
+    elif state.get("failed") or isinstance(model, ARS):
+        cause = "an error cut a rollout or an update short" if state.get("failed") else "ARS's never is"
+        warnings.warn(f"The resume is not bit-exact: {cause}.", stacklevel=3)
     if missing or state["cut_short"]:
         # ``learn`` then closes the cut episode and resets. The first seed would replay the run's first episodes.
         model._last_obs = None

@@ -167,9 +167,7 @@ def _read(path: Path, damaged: tuple[Path, ...]) -> Checkpoint:
         manifest = json.loads(archive.read("manifest.json"))
         if manifest["format"] > CHECKPOINT_FORMAT:
             raise CheckpointError(f"{path} has checkpoint format {manifest['format']}: upgrade sb3-ext to resume it.")
-        for name in ("state.pkl", *manifest.get("arrays", ()), *manifest.get("attachments", ())):
-            # Reading a member to its end checks its CRC.
-            with archive.open(name) as member:
-                for _ in read_chunks(member):
-                    pass
+        listed = {"state.pkl", *manifest.get("arrays", ()), *manifest.get("attachments", ())}
+        if lost := listed - set(archive.namelist()) or archive.testzip():
+            raise zipfile.BadZipFile(f"{lost} cannot be read")
         return Checkpoint(path, manifest, archive.read("model.zip"), damaged)

@@ -32,7 +32,8 @@ def resolve_function(value: FunctionLike, name: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def _constructor_parameters(cls: type) -> dict[str, inspect.Parameter]:
+def constructor_parameters(cls: type) -> Mapping[str, inspect.Parameter]:
+    """The named arguments of a class, following ``**kwargs`` up to its bases."""
     parameters: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__:
         if "__init__" not in vars(base):
@@ -42,11 +43,6 @@ def _constructor_parameters(cls: type) -> dict[str, inspect.Parameter]:
         if all(p.kind != p.VAR_KEYWORD for p in own):
             break
     return parameters
-
-
-def constructor_parameters(cls: type) -> dict[str, inspect.Parameter]:
-    """The named arguments of a class, following ``**kwargs`` up to its bases."""
-    return dict(_constructor_parameters(cls))
 
 
 def arguments_for(base: type, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,6 +94,13 @@ def require_between(name: str, value: Any, low: float, high: float) -> None:
     """Raise unless ``value`` is a number in [low, high]."""
     if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
         raise ValueError(f"{name} must be a number in [{low}, {high}], got {value!r}")
+
+
+def require_numbers(owner: object, low: float, high: float, *names: str, unless: tuple[str | None, ...] = ()) -> None:
+    """The same for each named attribute of ``owner``, unless it is one of these, such as None or "auto"."""
+    for name in names:
+        if not (isinstance(value := getattr(owner, name), str | None) and value in unless):
+            require_between(name + "".join(f", unless it is {word!r}," for word in unless), value, low, high)
 
 
 def require_booleans(owner: object, *names: str) -> None:

@@ -1,7 +1,6 @@
 """The base of every algorithm here: saved models carry a format version, and settings take schedules."""
 
 import copy
-import inspect
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -13,6 +12,7 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.common.copying import forget_distributions
 from sb3_ext.common.overrides import Adjustable
+from sb3_ext.common.patching import is_patch
 from sb3_ext.common.reward_unit import RewardTotals, totals_of_old_model
 from sb3_ext.common.safeguards import Safeguards
 from sb3_ext.common.saved_models import ModelPath, model_file, pickled_names, read_saved_attributes
@@ -35,7 +35,7 @@ class ExtAlgorithm(Adjustable, Safeguards):
         forget_distributions(self.policy)
         twin = memo[id(self)] = object.__new__(type(self))
         # A method that is patched onto this model, as by ``ResumableCallback``, would go on acting on this model.
-        own = {name: value for name, value in vars(self).items() if not inspect.isfunction(getattr(type(self), name, None))}
+        own = {name: value for name, value in vars(self).items() if not is_patch(self, name)}
         # The last rollout has been learned from, and may be held by a callback with all that that has seen.
         own.pop("_rollout", None)
         vars(twin).update(copy.deepcopy(own, memo))
@@ -43,10 +43,6 @@ class ExtAlgorithm(Adjustable, Safeguards):
 
     def _setup_lr_schedule(self) -> None:
         self.lr_schedule = FloatSchedule(make_schedule(self.learning_rate, "learning_rate"))
-
-    def _now(self, name: str) -> float:
-        """The present value of a setting that takes a schedule."""
-        return float(make_schedule(getattr(self, name), name)(self._current_progress_remaining))
 
     def _share_with_policy(self, *names: str) -> None:
         """Pass on arguments of the algorithm that shape its networks."""

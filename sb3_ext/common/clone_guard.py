@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
@@ -22,7 +21,7 @@ from sb3_ext.common.clone_evidence import LEAST_RADIUS, N_RADIUS_EPISODES, N_TRI
 from sb3_ext.common.copying import forget_distributions
 from sb3_ext.common.patching import Patch
 from sb3_ext.common.spaces import parts
-from sb3_ext.common.stopping import at_end_of_learning
+from sb3_ext.common.stopping import Stateless, at_end_of_learning
 
 # A longer episode counts in stretches of this many steps.
 MAX_STRETCH = 1000
@@ -59,7 +58,7 @@ def _decisions(policy: Any, obs: Any) -> Tensor:
     return actions if policy.squash_output else actions.clamp(low, high)
 
 
-class CloneGuard(BaseCallback):
+class CloneGuard(Stateless):
     """The model's policy holds the learner during ``learn``, and the chosen actor at any other time and in any file.
 
     :param state: The model's own dict, which is saved with it, and holds only plain data. At first it has only "unit": the
@@ -189,9 +188,3 @@ class CloneGuard(BaseCallback):
     def _on_training_end(self) -> None:
         self._on_rollout_start()
         self._release()
-
-    def get_checkpoint_state(self) -> None:
-        """The model holds it."""
-
-    def set_checkpoint_state(self, state: None) -> None:
-        pass

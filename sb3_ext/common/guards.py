@@ -1,16 +1,18 @@
-"""Stops training when the environment returns a value that would poison the weights."""
+"""Stops training at a value that would poison the weights, and keeps the step at which a callback stops it."""
 
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_ext.common.copying import forget_distributions
+from sb3_ext.common.stopping import Stateless, finish_step
 
 
 class NonFiniteError(ValueError):
     """The environment returned NaN or infinity."""
 
 
-class FiniteGuard(BaseCallback):
+class StepGuard(Stateless):
     """Checks every step as it arrives, which is before it is stored or learned from."""
 
     def _on_training_start(self) -> None:
@@ -25,6 +27,14 @@ class FiniteGuard(BaseCallback):
         for index in np.flatnonzero(self.locals["dones"]):
             self._check("final observation", self.locals["infos"][index]["terminal_observation"])
         return True
+
+    def _on_rollout_end(self) -> None:
+        # Its last step has been stored.
+        self.locals = {}
+
+    def _on_training_end(self) -> None:
+        finish_step(self.model, self.locals)
+        forget_distributions(self.model.policy)
 
     def _check(self, name: str, value: Any) -> None:
         if isinstance(value, dict):

@@ -4,7 +4,6 @@
 """
 
 import difflib
-import functools
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,17 +18,13 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_ext.common.arguments import constructor_parameters, plain_numbers, refuse_unknown, require_count
 from sb3_ext.common.normalization import normalizes_observations
+from sb3_ext.common.patching import shadowed
 from sb3_ext.common.saved_models import ModelPath, model_file, pickled_names, read_saved_attributes, same_setting
 
 SelfAdjustable = TypeVar("SelfAdjustable", bound="Adjustable")
 
 # Arguments that are objects which the model holds, or instructions to its constructor.
 _NOT_SETTINGS = {"policy", "env", "device", "_init_setup_model"}
-
-
-@functools.cache
-def _setting_names(cls: type) -> frozenset[str]:
-    return frozenset(constructor_parameters(cls).keys() - _NOT_SETTINGS)
 
 
 def _attribute(name: str) -> str:
@@ -84,7 +79,7 @@ class Adjustable(BaseAlgorithm):
 
     @classmethod
     def _settings(cls) -> set[str]:
-        return set(_setting_names(cls))
+        return constructor_parameters(cls).keys() - _NOT_SETTINGS
 
     @classmethod
     def _settings_of(cls, attributes: dict[str, Any]) -> dict[str, Any]:
@@ -111,13 +106,9 @@ class Adjustable(BaseAlgorithm):
         """Raise a ``ValueError`` that names a setting without meaning. The networks may not exist yet."""
 
     def _setup_model(self) -> None:
-        vars(self)["_building"] = True
-        try:
+        with shadowed(self, _building=True), self._building_policy():
             self._check_settings()
-            with self._building_policy():
-                super()._setup_model()  # type: ignore[safe-super]
-        finally:
-            del vars(self)["_building"]
+            super()._setup_model()  # type: ignore[safe-super]
 
     @contextmanager
     def _building_policy(self) -> Iterator[None]:
@@ -133,7 +124,7 @@ class Adjustable(BaseAlgorithm):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "policy_class" and isinstance(value, th.nn.Module):
             raise ValueError(f"policy must be a name or a class, such as {type(value).__name__}, not a built policy.")
-        if name not in _setting_names(type(self)):
+        if name not in constructor_parameters(type(self)) or name in _NOT_SETTINGS:
             super().__setattr__(name, value)
         elif "policy" in vars(self) and "_building" not in vars(self):
             value = _cleaned(name, value)
@@ -152,18 +143,16 @@ class Adjustable(BaseAlgorithm):
         previous = self._settings_of(attributes) if previous is None else previous
         refuse_changes(overrides, previous, fixed)
         overrides = {name: value for name, value in overrides.items() if name not in fixed}
-        vars(self)["_building"] = True
         try:
-            for name, value in overrides.items():
-                setattr(self, _attribute(name), value)
-            self._check_settings()
-            self._apply_overrides({name: previous.get(name) for name in overrides})
+            with shadowed(self, _building=True):
+                for name, value in overrides.items():
+                    setattr(self, _attribute(name), value)
+                self._check_settings()
+                self._apply_overrides({name: previous.get(name) for name in overrides})
         except Exception:
             vars(self).clear()
             vars(self).update(attributes)
             raise
-        finally:
-            vars(self).pop("_building", None)
 
     def _apply_overrides(self, previous: dict[str, Any]) -> None:
         """Bring up to date whatever was derived from the settings that have just been given.

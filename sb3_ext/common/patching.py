@@ -1,5 +1,6 @@
 """Stands in, for a while, for attributes of one object."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,34 +22,28 @@ def shadowed(owner: object, **values: Any) -> Iterator[None]:
         attributes.update(before)
 
 
-class _Exclusions:
-    """The model's ``_excluded_save_params`` while it is patched. Patches may be released in any order."""
-
-    def __init__(self, original: Callable[[], list[str]]) -> None:
-        self.original, self.names = original, ["_excluded_save_params"]
-
-    def __call__(self) -> list[str]:
-        return [*self.original(), *self.names]
+def is_patch(owner: object, name: str) -> bool:
+    """Whether an attribute of this name hides a method."""
+    return inspect.isfunction(getattr(type(owner), name, None))
 
 
 class Patch:
-    """Until ``release``, the model calls these functions in place of its methods of the same names."""
+    """Until ``release``, the model calls these functions in place of its methods, and they are not saved with it."""
 
     def __init__(self, model: BaseAlgorithm, **methods: Callable[..., Any]) -> None:
-        self._attributes = attributes = vars(model)
-        self._own = {name: attributes.get(name) for name in methods}
-        if not isinstance(attributes.get("_excluded_save_params"), _Exclusions):
-            attributes["_excluded_save_params"] = _Exclusions(model._excluded_save_params)
-        self._exclusions: _Exclusions = attributes["_excluded_save_params"]
-        self._exclusions.names += methods
-        attributes.update(methods)
+        self._model, self._own = model, {name: vars(model).get(name) for name in methods}
+        vars(model).update(methods, _excluded_save_params=self._excluded)
+
+    def _excluded(self) -> list[str]:
+        model = self._model
+        return [*type(model)._excluded_save_params(model), *(name for name in vars(model) if is_patch(model, name))]
 
     def release(self) -> None:
+        attributes = vars(self._model)
         while self._own:
             name, own = self._own.popitem()
-            self._exclusions.names.remove(name)
-            self._attributes.pop(name, None)
+            attributes.pop(name, None)
             if own is not None:
-                self._attributes[name] = own
-            if len(self._exclusions.names) == 1:
-                del self._attributes["_excluded_save_params"]
+                attributes[name] = own
+        if sum(is_patch(self._model, name) for name in attributes) == 1:
+            attributes.pop("_excluded_save_params", None)

@@ -6,6 +6,7 @@ import glob
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,14 +27,15 @@ from sb3_ext.common.arguments import plain_numbers
 from sb3_ext.common.border import STANDS_IN, Border
 from sb3_ext.common.clone_guard import CloneGuard
 from sb3_ext.common.files import atomic_write
-from sb3_ext.common.guards import FiniteGuard
+from sb3_ext.common.guards import StepGuard
 from sb3_ext.common.normalization import normalizes_observations
 from sb3_ext.common.overrides import Adjustable
+from sb3_ext.common.patching import shadowed
 from sb3_ext.common.replay import close_episodes, forget_outcomes, n_transitions
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.sb3_settings import AdjustableOffPolicy, AdjustableOnPolicy
 from sb3_ext.common.schedules import make_schedule
-from sb3_ext.common.stopping import StepFinisher, learning
+from sb3_ext.common.stopping import learning
 from sb3_ext.common.threads import training_threads
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicySafeguards")
@@ -44,6 +46,12 @@ def clean_optimizers(model: BaseAlgorithm) -> None:
     for name in model._get_torch_save_params()[0]:
         for group in getattr(recursive_getattr(model, name), "param_groups", ()):
             group.update({key: plain_numbers(value) for key, value in group.items() if key != "params"})
+
+
+def _opened(path: ModelPath, suffix: str) -> AbstractContextManager[Any]:
+    if not isinstance(path, str | Path):
+        return nullcontext(path)
+    return atomic_write(Path(path) if Path(path).suffix else Path(path).with_suffix(suffix))
 
 
 class Safeguards(BaseAlgorithm):
@@ -76,19 +84,21 @@ class Safeguards(BaseAlgorithm):
             if total_timesteps > max(self._schedule_horizon - self.num_timesteps, 0):
                 self._warn_of_spent_schedules()
         if reset_num_timesteps or self._last_obs is None:
+            if (buffer := getattr(self, "replay_buffer", None)) is not None:
+                close_episodes(buffer)
             self._on_env_reset()
         self._expects_normalized_obs = normalizes_observations(self._vec_normalize_env)
-        custom_logger = self._custom_logger
-        if not custom_logger and (reset_num_timesteps or not self._can_keep_logger(tb_log_name)):
+        if not self._custom_logger and (reset_num_timesteps or not self._can_keep_logger(tb_log_name)):
             self._logger = self._new_logger(tb_log_name)
-        self._custom_logger = True
-        try:
+        with shadowed(self, _custom_logger=True):
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        finally:
-            self._custom_logger = custom_logger
         # The environment may write into the array that its reset has returned.
         self._last_obs = copy.deepcopy(self._last_obs)
         return result
+
+    def _now(self, name: str) -> float:
+        """The present value of a setting that takes a schedule."""
+        return float(make_schedule(getattr(self, name), name)(self._current_progress_remaining))
 
     def _warn_of_spent_schedules(self) -> None:
         clip_range = make_schedule(getattr(self, "clip_range", 1.0), "clip_range")
@@ -131,7 +141,7 @@ class Safeguards(BaseAlgorithm):
         super()._update_current_progress_remaining(min(num_timesteps, total_timesteps) - start, total_timesteps - start)
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        ours = [FiniteGuard(), StepFinisher(), *([] if self._clone_guard is None else [CloneGuard(self._clone_guard)])]
+        ours = [StepGuard(), *([] if self._clone_guard is None else [CloneGuard(self._clone_guard)])]
         for own in ours:
             own.init_callback(self)
         callbacks = CallbackList([*ours, super()._init_callback(callback, progress_bar)])
@@ -143,11 +153,8 @@ class Safeguards(BaseAlgorithm):
         clean_optimizers(self)
         if normalizes_observations(self._vec_normalize_env):
             self._expects_normalized_obs = True
-        if not isinstance(path, str | Path):
-            return super().save(path, exclude, include)
-        path = Path(path)
-        with atomic_write(path if path.suffix else path.with_suffix(".zip")) as file:
-            return super().save(file, exclude, include)
+        with _opened(path, ".zip") as file:
+            super().save(file, exclude, include)
 
 
 class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
@@ -158,20 +165,15 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
 
     def _setup_model(self) -> None:
         self._refilling = self._n_updates > 0
-        capacity = self.buffer_size
-        if self.env is None:
-            # Loaded to act: ``set_env`` makes the real buffer if it is ever needed.
-            self.buffer_size = 1
-            if self.replay_buffer_class is not None and issubclass(self.replay_buffer_class, HerReplayBuffer):
-                # SB3 would refuse to build this one without an environment.
-                self.replay_buffer = DictReplayBuffer(1, self.observation_space, self.action_space, self.device)  # type: ignore[arg-type]
-        try:
-            with warnings.catch_warnings():
-                if "n_steps" in self.replay_buffer_kwargs:
-                    warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")
-                super()._setup_model()
-        finally:
-            self.buffer_size = capacity
+        is_her = self.replay_buffer_class is not None and issubclass(self.replay_buffer_class, HerReplayBuffer)
+        if self.env is None and is_her:
+            # SB3 would refuse to build this one without an environment.
+            self.replay_buffer = DictReplayBuffer(1, self.observation_space, self.action_space, self.device)  # type: ignore[arg-type]
+        # Without one it is loaded to act, and ``set_env`` makes the real buffer if it is ever needed.
+        with shadowed(self, buffer_size=1 if self.env is None else self.buffer_size), warnings.catch_warnings():
+            if "n_steps" in self.replay_buffer_kwargs:
+                warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")
+            super()._setup_model()
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         had_no_env = self.env is None
@@ -182,11 +184,8 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
 
     def save_replay_buffer(self, path: ModelPath) -> None:
         """As in SB3, but an existing file is replaced only once the new one is whole."""
-        if not isinstance(path, str | Path):
-            return super().save_replay_buffer(path)
-        path = Path(path)
-        with atomic_write(path if path.suffix else path.with_suffix(".pkl")) as file:
-            return super().save_replay_buffer(file)
+        with _opened(path, ".pkl") as file:
+            super().save_replay_buffer(file)
 
     def _renew_replay_buffer(self) -> None:
         assert self.replay_buffer_class is not None
@@ -201,20 +200,11 @@ class OffPolicySafeguards(OffPolicyAlgorithm, Safeguards):
             **self.replay_buffer_kwargs | for_her,
         )
 
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         assert self.replay_buffer is not None
         if self.replay_buffer.n_envs != self.n_envs:
             raise ValueError(f"The replay buffer was filled with n_envs={self.replay_buffer.n_envs}, not {self.n_envs}.")
-        if reset_num_timesteps or self._last_obs is None:
-            close_episodes(self.replay_buffer)
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        return super()._setup_learn(*args, **kwargs)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1

@@ -8,8 +8,6 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_ext.common.copying import forget_distributions
-
 # For each model that is inside ``learning``, what to undo at the end. It is no attribute, which a save or a copy would take.
 _LEARNING: dict[int, ExitStack] = {}
 
@@ -54,27 +52,14 @@ def finish_step(model: Any, step: dict[str, Any]) -> None:
         model._last_lstm_states = step["lstm_states"]
 
 
-class StepFinisher(BaseCallback):
-    """Calls ``finish_step`` if training ends inside a rollout, and leaves a policy that can be copied."""
-
-    _in_rollout = False
-
-    def _on_rollout_start(self) -> None:
-        self._in_rollout = True
+class Stateless(BaseCallback):
+    """A callback of which a checkpoint takes nothing."""
 
     def _on_step(self) -> bool:
         return True
 
-    def _on_rollout_end(self) -> None:
-        self._in_rollout = False
-
-    def _on_training_end(self) -> None:
-        if self._in_rollout:
-            finish_step(self.model, self.locals)
-        forget_distributions(self.model.policy)
-
     def get_checkpoint_state(self) -> None:
-        """A resume never starts inside a rollout."""
+        pass
 
     def set_checkpoint_state(self, state: None) -> None:
         pass

@@ -8,7 +8,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 
-from sb3_ext.common.arguments import arguments_for, require_between, require_integers, steps_per_env
+from sb3_ext.common.arguments import arguments_for, require_integers, require_numbers, steps_per_env
 from sb3_ext.common.losses import advantages, approximate_kl
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
@@ -96,12 +96,10 @@ class Feudal(StatefulPPO):
     def _check_settings(self) -> None:
         super()._check_settings()
         require_integers(self, 1, "horizon")
-        if self.intrinsic_coef != "auto":
-            require_between('intrinsic_coef, unless it is "auto",', self.intrinsic_coef, 0, math.inf)
-        if self.manager_gae_lambda != "auto":
-            require_between('manager_gae_lambda, unless it is "auto",', self.manager_gae_lambda, 0, 1)
-        require_between("goal_change_coef", self.goal_change_coef, 0, math.inf)
-        require_between("manager_gamma", self.manager_gamma, 0, 1)
+        require_numbers(self, 0, math.inf, "intrinsic_coef", unless=("auto",))
+        require_numbers(self, 0, 1, "manager_gae_lambda", unless=("auto",))
+        require_numbers(self, 0, math.inf, "goal_change_coef")
+        require_numbers(self, 0, 1, "manager_gamma")
         if self.horizon > self.n_steps:
             raise ValueError(f"horizon={self.horizon} exceeds n_steps={self.n_steps}, so no goal's outcome would be seen.")
 

@@ -8,7 +8,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_ext.common.arguments import arguments_for, require_between, require_integers, steps_per_env
 from sb3_ext.common.clone_guard import actor_weights
@@ -157,14 +157,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         if expert.actions is None and self.cloning_steps > 0:
             raise ValueError(f"{describe(self.demonstrations)}: it has no actions to clone. Set cloning_steps=0.")
 
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         assert self.env is not None, "Training needs an environment: pass one to load, or call set_env."
         expert = self._expert_data()
         if not self._is_pretrained and self.pretrain_steps > 0 and expert.actions is not None:
@@ -174,7 +167,7 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
             adapt_to_expert(self.policy, expert, ObservationPipeline(self.env))
         self._follow_expert(expert)
         self._is_pretrained = True
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        return super()._setup_learn(*args, **kwargs)
 
     def _on_env_reset(self) -> None:
         self._learned_returns = EpisodeReturns(self.n_envs, self._stats_window_size)
@@ -237,9 +230,6 @@ class GAIL(Adversarial, ExtOnPolicy, PPO):
         # A value is then a mean logit, near 1 in size, and the critic's gradient leaves room for the actor's.
         self.rollout_buffer.rewards[:] = fading(self.gamma) * rewards + self.gamma * rollout.time_out_values
         self.rollout_buffer.compute_returns_and_advantage(rollout.last_values, rollout.dones[-1])
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_rollout"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "discriminator", "discriminator_optimizer"], []

@@ -16,7 +16,8 @@ WIDE = 128
 
 def has_fast_bfloat16(device: th.device) -> bool:
     """Whether the CPU multiplies bfloat16 in hardware. Others emulate it, many times slower than float32."""
-    capabilities = th.cpu.get_capabilities()
+    # Older releases of PyTorch cannot tell.
+    capabilities: dict[str, Any] = getattr(th.cpu, "get_capabilities", dict)()
     return device.type == "cpu" and any(capabilities.get(name, False) for name in ("avx512_bf16", "amx_bf16"))
 
 

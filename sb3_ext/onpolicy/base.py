@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.common.arguments import require_between, require_integers
+from sb3_ext.common.arguments import require_integers, require_numbers
 from sb3_ext.common.base import ExtAlgorithm
 from sb3_ext.common.sb3_settings import AdjustableOnPolicy
 from sb3_ext.common.spaces import refuse_shifted
@@ -26,8 +26,7 @@ class ExtOnPolicy(ExtAlgorithm, AdjustableOnPolicy):
         super()._check_settings()
         refuse_shifted(self, self.observation_space, self.action_space)
         require_integers(self, 1, "n_steps", "batch_size", "n_epochs")
-        for name in ("gamma", "gae_lambda"):
-            require_between(name, getattr(self, name), 0, 1)
+        require_numbers(self, 0, 1, "gamma", "gae_lambda")
 
     def _rollout_observer(self) -> BaseCallback | None:
         """A callback for one rollout, for an algorithm that needs more of it than SB3's buffer keeps."""
@@ -41,6 +40,9 @@ class ExtOnPolicy(ExtAlgorithm, AdjustableOnPolicy):
             callback = CallbackList([observer, callback])
             callback.model = observer.model = self
         return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_rollout"]
 
     def learn(
         self: SelfOnPolicy,

@@ -11,13 +11,13 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import obs_as_tensor, update_learning_rate
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from sb3_ext.common.arguments import require_between, require_booleans
+from sb3_ext.common.arguments import require_between, require_booleans, require_numbers
 from sb3_ext.common.border import Border
+from sb3_ext.common.descent import descend
 from sb3_ext.common.losses import clipped_surrogate, settled_scale, standardized
 from sb3_ext.common.outliers import REACH, find_spikes, report_spikes
 from sb3_ext.common.reward_unit import RewardTotals
@@ -69,50 +69,17 @@ class StatefulPPO(ExtOnPolicy):
 
     def __init__(
         self,
-        policy: str | type[StatefulPolicy],
-        env: GymEnv | str | None,
-        learning_rate: ScheduleLike = 3e-4,
-        n_steps: int = 2048,
-        batch_size: int = 64,
-        n_epochs: int = 10,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
-        clip_range: ScheduleLike = 0.2,
-        normalize_advantage: bool = True,
-        ent_coef: float = 0.0,
-        vf_coef: float = 0.5,
-        max_grad_norm: float = 0.5,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: th.device | str = "auto",
-        _init_setup_model: bool = True,
-        *,
+        batch_size: int,
+        n_epochs: int,
+        clip_range: ScheduleLike,
+        normalize_advantage: bool,
+        _init_setup_model: bool,
         target_kl: float | None = None,
         settling_threshold: float = 0.0,
+        **kwargs: Any,
     ) -> None:
         super().__init__(
-            policy,  # type: ignore[arg-type]
-            env,  # type: ignore[arg-type]
-            learning_rate,  # type: ignore[arg-type]
-            n_steps,
-            gamma,
-            gae_lambda,
-            ent_coef,
-            vf_coef,
-            max_grad_norm,
-            use_sde=False,
-            sde_sample_freq=-1,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-            supported_action_spaces=self._action_spaces,
+            use_sde=False, sde_sample_freq=-1, _init_setup_model=False, supported_action_spaces=self._action_spaces, **kwargs
         )
         self.batch_size = batch_size
         self.n_epochs = n_epochs
@@ -127,11 +94,10 @@ class StatefulPPO(ExtOnPolicy):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        require_between("clip_range", self._now("clip_range"), 0, math.inf)
         require_booleans(self, "normalize_advantage")
-        require_between("settling_threshold", self.settling_threshold, 0, math.inf)
-        if self.target_kl is not None:
-            require_between("target_kl", self.target_kl, 0, math.inf)
+        require_between("clip_range", self._now("clip_range"), 0, math.inf)
+        require_numbers(self, 0, math.inf, "settling_threshold")
+        require_numbers(self, 0, math.inf, "target_kl", unless=(None,))
 
     def _setup_model(self) -> None:
         turn_on_scaling(self)
@@ -264,28 +230,11 @@ class StatefulPPO(ExtOnPolicy):
 
         :param scale: A factor on the learning rate.
         """
-        self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
-        update_learning_rate(self.policy.optimizer, scale * self.lr_schedule(self._current_progress_remaining))
-        history, figures, is_far = [], {}, False
-        for _ in range(self.n_epochs):
-            for minibatch in minibatches():
-                figures = losses(minibatch)
-                history.append(th.stack(list(figures.values())).detach())
-                if is_far := self.target_kl is not None and figures["approx_kl"].item() > 1.5 * self.target_kl:
-                    break
-                self.policy.optimizer.zero_grad()
-                figures["loss"].backward()
-                th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
-                self.policy.optimizer.step()
-            self._n_updates += 1
-            if is_far:
-                break
+        limit = self.target_kl
+        stops = None if limit is None else lambda figures: figures["approx_kl"].item() > 1.5 * limit
+        descend(self, (map(losses, minibatches()) for _ in range(self.n_epochs)), stops, scale)
         # Only after the update, which needs the policy to be the one that gathered the rollout.
         follow_units(self.policy, self._rollout.observations)
-        for name, mean in zip(figures, th.stack(history).mean(0).tolist(), strict=True):
-            self.logger.record(f"train/{name}", mean)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_rollout", "_state"]
+        return [*super()._excluded_save_params(), "_state"]

@@ -8,13 +8,15 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import require_between, require_integers, steps_per_env
+from sb3_ext.common.arguments import arguments_for, require_between, require_integers, require_numbers, steps_per_env
+from sb3_ext.common.descent import descend
 from sb3_ext.common.losses import of_index
 from sb3_ext.common.replay import read_transitions
 from sb3_ext.common.reward_unit import RewardTotals
@@ -91,27 +93,9 @@ class OptionCritic(ExtOffPolicy):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        super().__init__(
-            policy,
-            env,  # type: ignore[arg-type]
-            learning_rate,  # type: ignore[arg-type]
-            buffer_size,
-            learning_starts,
-            batch_size,
-            tau,
-            gamma,
-            steps_per_env(train_freq, env, 64),
-            gradient_steps,
-            policy_kwargs=policy_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            device=device,
-            seed=seed,
-            support_multi_env=True,
-            sde_support=False,
-            supported_action_spaces=(spaces.Discrete,),
-        )
+        train_freq = steps_per_env(train_freq, env, 64)
+        shared = arguments_for(OffPolicyAlgorithm, locals())
+        super().__init__(**shared, support_multi_env=True, sde_support=False, supported_action_spaces=(spaces.Discrete,))
         self.n_options = n_options
         self.termination_margin = termination_margin
         self.ent_coef = ent_coef
@@ -130,14 +114,11 @@ class OptionCritic(ExtOffPolicy):
     def _check_settings(self) -> None:
         refuse_shifted(self, self.observation_space, self.action_space)
         require_integers(self, 1, "n_options", "batch_size", "buffer_size", "target_update_interval")
-        for name in ("termination_margin", "balance_rate"):
-            require_between(name, getattr(self, name), 0, math.inf)
-        require_between("exploration_fraction", self.exploration_fraction, 1e-9, 1)
-        for name in ("gamma", "tau", "exploration_initial_eps", "exploration_final_eps"):
-            require_between(name, getattr(self, name), 0, 1)
+        require_numbers(self, 0, math.inf, "termination_margin", "balance_rate")
+        require_numbers(self, 0, math.inf, "diversity_target", unless=(None,))
         require_between("diversity_coef", self._now("diversity_coef"), 0, math.inf)
-        if self.diversity_target is not None:
-            require_between("diversity_target", self.diversity_target, 0, math.inf)
+        require_numbers(self, 1e-9, 1, "exploration_fraction")
+        require_numbers(self, 0, 1, "gamma", "tau", "exploration_initial_eps", "exploration_final_eps")
 
     def _setup_model(self) -> None:
         turn_on_scaling(self)
@@ -179,8 +160,6 @@ class OptionCritic(ExtOffPolicy):
         self._steps_since_target += self.n_envs
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
-        self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
         is_target_due = self._steps_since_target >= self.target_update_interval
         if is_target_due or self._n_updates == 0:
             latest = self._latest_transitions(max(SCALE_STEPS // self.n_envs, 16)).observations
@@ -189,19 +168,16 @@ class OptionCritic(ExtOffPolicy):
         self._reward_totals = self._reward_totals.plus(fresh.rewards.cpu().numpy(), fresh.dones.cpu().numpy() > 0)
         self.logger.record("train/return_unit", self._reward_totals.unit(self.gamma))
         self.policy.choice_bias += self.balance_rate * losses.usage_shortfall(fresh.actions[:, 1], self.n_options)
-        for step in range(gradient_steps):
+
+        def all_losses(step: int) -> dict[str, Tensor]:
             # Batch normalisation cannot learn from a single step.
             self.policy.set_training_mode(len(fresh.actions) > 1)
             figures = self._option_losses(fresh) if step == 0 else {}
             self.policy.set_training_mode(True)
             figures["value_loss"] = self._value_loss(self.replay_buffer.sample(batch_size, self._vec_normalize_env))
-            self.policy.optimizer.zero_grad()
-            th.stack(list(figures.values())).sum().backward()
-            th.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
-            self.policy.optimizer.step()
-            for name, value in figures.items():
-                self.logger.record_mean(f"train/{name}", value.item())
-        self._n_updates += gradient_steps
+            return figures | {"loss": th.stack(list(figures.values())).sum()}
+
+        descend(self, ([all_losses(step)] for step in range(gradient_steps)))
         if is_target_due:
             self.policy.update_target(self.tau)
             self._steps_since_target = 0
@@ -252,7 +228,6 @@ class OptionCritic(ExtOffPolicy):
             self._usage = OptionUsage(self.n_options)
             self.logger.record("options/divergence", self.policy.divergence(obs_as_tensor(self._last_obs, self.device)))  # type: ignore[arg-type]
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         super().dump_logs()
 
     def _excluded_save_params(self) -> list[str]:

@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import arguments_for, require_between, steps_per_env
+from sb3_ext.common.arguments import arguments_for, require_numbers, steps_per_env
 from sb3_ext.common.losses import advantages, approximate_kl, of_index
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch, count_actions, map_parts, take
@@ -101,11 +101,10 @@ class OptionPPO(StatefulPPO):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        require_between("deliberation_cost", self.deliberation_cost, 0, math.inf)
+        require_numbers(self, 0, math.inf, "deliberation_cost")
+        require_numbers(self, 0, math.inf, "diversity_target", unless=(None,))
         for name in ("diversity_coef", "usage_ent_coef"):
             self._now(name)
-        if self.diversity_target is not None:
-            require_between("diversity_target", self.diversity_target, 0, math.inf)
 
     def _setup_model(self) -> None:
         self._share_with_policy("n_options")

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,16 +11,19 @@ from gymnasium import spaces
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutBufferSamples, TrainFrequencyUnit
+from stable_baselines3.common.utils import explained_variance
 
 from sb3_ext.checkpoint.callback_state import walk
-from sb3_ext.common.losses import approximate_kl
+from sb3_ext.common.descent import descend
+from sb3_ext.common.losses import approximate_kl, clipped_surrogate
+from sb3_ext.common.patching import shadowed
 from sb3_ext.common.safeguards import OffPolicySafeguards, Safeguards, safeguarded
 from sb3_ext.common.saved_models import same_setting
 from sb3_ext.common.spaces import parts
+from sb3_ext.common.stopping import Stateless
 from sb3_ext.common.threads import training_threads
 from sb3_ext.parallel import statistics
 from sb3_ext.parallel.messages import plain_or_text
@@ -75,25 +77,11 @@ def require_supported(cls: type) -> None:
 
 @functools.cache
 def _parallel_class(cls: type[BaseAlgorithm]) -> type:
-    mixin = ParallelOnPolicy if issubclass(cls, OnPolicyAlgorithm) else ParallelOffPolicy
+    mixin = {A2C: ParallelA2C, PPO: ParallelPPO}.get(cls, ParallelOffPolicy)
     return type(cls)(cls.__name__, (mixin, safeguarded(cls)), {"_plain_class": cls})  # type: ignore[misc]
 
 
-@contextmanager
-def _shadowed(owner: object, **values: Any) -> Iterator[None]:
-    """Give attributes other values for a block, past the checks of an assignment."""
-    attributes = vars(owner)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(before)
-
-
-class _CountAllSteps(BaseCallback):
+class _CountAllSteps(Stateless):
     """Adds the other workers' steps to the counter, before any other callback reads it."""
 
     def __init__(self, n_others: int) -> None:
@@ -109,18 +97,12 @@ class _CountAllSteps(BaseCallback):
             bar.pbar.update(self.n_others * self.training_env.num_envs)
         return True
 
-    def get_checkpoint_state(self) -> None:
-        """It has none."""
-
-    def set_checkpoint_state(self, state: None) -> None:
-        pass
-
 
 class Parallel(Safeguards):
     """The workers meet at each optimiser step, to average their gradients, and after each rollout, to pool what they saw."""
 
     _workers: Workers
-    _shared_moments: list[statistics.Moments]
+    _shared_moments: list[RunningMeanStd]
     _new_episodes: list[dict[str, Any]]
 
     def _excluded_save_params(self) -> list[str]:
@@ -156,38 +138,34 @@ class Parallel(Safeguards):
         wrapper = self._vec_normalize_env
         return [] if wrapper is None else [wrapper.ret_rms, *(parts(wrapper.obs_rms).values() if wrapper.norm_obs else ())]
 
-    def _moments(self) -> list[statistics.Moments]:
-        return [statistics.Moments(rms.count, np.copy(rms.mean), np.copy(rms.var)) for rms in self._running_statistics()]
-
-    def _share_moments(self, moments: list[statistics.Moments]) -> None:
-        self._shared_moments = moments
-        for rms, (count, mean, var) in zip(self._running_statistics(), moments, strict=True):
-            rms.count, rms.mean, rms.var = count, np.copy(mean), np.copy(var)
-
     def _copy_leader(self) -> None:
-        loose = [recursive_getattr(self, name) for name in self._get_torch_save_params()[1]]
-        parameters, tensors, moments = self._workers.leaders((self.get_parameters(), loose, [*map(tuple, self._moments())]))
+        loose, running = [recursive_getattr(self, n) for n in self._get_torch_save_params()[1]], self._running_statistics()
+        parameters, tensors, moments = self._workers.leaders((self.get_parameters(), loose, [*map(vars, running)]))
         if not self._workers.is_leader:
             self.set_parameters(parameters)
             for own, leaders in zip(loose, tensors, strict=True):
                 own.data.copy_(leaders)
-        self._share_moments([statistics.Moments(*row) for row in moments])
-        self._new_episodes = []
+            for rms, given in zip(running, moments, strict=True):
+                vars(rms).update(given)
+        self._shared_moments, self._new_episodes = [rms.copy() for rms in running], []
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         super()._update_info_buffer(infos, dones)
         for info, done in zip(infos, np.zeros(len(infos), bool) if dones is None else dones, strict=True):
-            if done or "episode" in info:
+            if done or info.get("episode"):
                 # A monitor's ``info_keywords`` may hold anything.
                 episode = {key: plain_or_text(value) for key, value in info.get("episode", {}).items()} or None
                 self._new_episodes.append({"episode": episode, "is_success": info.get("is_success") if done else None})
 
     def _pool(self, n_steps: int, stops: bool) -> tuple[int, bool]:
         """Pool the statistics and the finished episodes. Returns the steps of all workers, and whether any of them stops."""
-        news = [statistics.news(*pair) for pair in zip(self._shared_moments, self._moments(), strict=True)]
+        pairs = list(zip(self._shared_moments, self._running_statistics(), strict=True))
+        news = [statistics.news(*pair) for pair in pairs]
         totals = self._workers.sum(np.concatenate([[n_steps, stops, len(self._new_episodes)], *news]))
         (all_steps, n_stopping, n_episodes), *all_news, _ = np.split(totals, np.cumsum([3, *map(len, news)]))
-        self._share_moments([statistics.pooled(*pair) for pair in zip(self._shared_moments, all_news, strict=True)])
+        for (shared, own), added in zip(pairs, all_news, strict=True):
+            statistics.add_news(shared, added)
+            vars(own).update(vars(shared.copy()))
         if n_episodes > 0:
             for rank, infos in enumerate(self._workers.gather(self._new_episodes)):
                 if rank != self._workers.rank:
@@ -202,6 +180,9 @@ class Parallel(Safeguards):
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         return n_steps, stops
 
+    def _update(self, *args: Any, **kwargs: Any) -> None:
+        super().train(*args, **kwargs)  # type: ignore[misc]
+
     def train(self, *args: Any, **kwargs: Any) -> None:
         max_norm = vars(self).get("max_grad_norm")
 
@@ -212,17 +193,19 @@ class Parallel(Safeguards):
                 th.nn.utils.clip_grad_norm_(weights, max_norm)
 
         # It is the averaged gradient that must be clipped, so SB3's own clipping is turned off.
-        with ExitStack() as hooks, _shadowed(self, max_grad_norm=math.inf):
+        with ExitStack() as hooks, shadowed(self, max_grad_norm=math.inf):
             for name in self._get_torch_save_params()[0]:
                 if isinstance(optimizer := recursive_getattr(self, name), th.optim.Optimizer):
                     hooks.enter_context(optimizer.register_step_pre_hook(before_step))
-            super().train(*args, **kwargs)  # type: ignore[misc]
+            self._update(*args, **kwargs)
         # Those of batch normalisation.
         if running := [buffer for name, buffer in self.policy.named_buffers() if "running_" in name]:
             self._workers.average(running)
 
 
 class ParallelOnPolicy(Parallel):
+    """SB3 would standardise advantages, and stop early, by this worker's samples alone."""
+
     rollout_buffer: Any
     normalize_advantage: bool
 
@@ -232,30 +215,54 @@ class ParallelOnPolicy(Parallel):
         return not self._end_rollout(first_step, not goes_on)[1]
 
     def _standardized(self, advantages: th.Tensor) -> th.Tensor:
+        if not self.normalize_advantage:
+            return advantages
         own = advantages.double()
-        count, total, squares = self._workers.sum([len(own), own.sum().item(), own.square().sum().item()])
+        count, total, squares = self._workers.sum([own.numel(), own.sum().item(), own.square().sum().item()])
         deviation = math.sqrt(max(squares - total**2 / count, 0) / max(count - 1, 1))
         return (advantages - total / count) / (deviation + 1e-8)
 
-    @th.no_grad()
-    def _mean_kl(self, batch: RolloutBufferSamples) -> float:
+
+class ParallelA2C(ParallelOnPolicy):
+    def _update(self) -> None:
+        self.rollout_buffer.advantages = self._standardized(th.as_tensor(self.rollout_buffer.advantages)).numpy()
+        with shadowed(self, normalize_advantage=False):
+            super()._update()
+
+
+class ParallelPPO(ParallelOnPolicy):
+    def _figures(self: Any, batch: RolloutBufferSamples) -> dict[str, th.Tensor]:
+        """PPO's losses, under its names."""
         actions = batch.actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else batch.actions
-        log_prob = self.policy.evaluate_actions(batch.observations, actions)[1]  # type: ignore[operator]
-        return self._workers.sum([approximate_kl(log_prob - batch.old_log_prob).item()])[0] / self._workers.size
+        values, log_prob, entropy = self.policy.evaluate_actions(batch.observations, actions)
+        values, log_ratio, clip_range = values.flatten(), log_prob - batch.old_log_prob, self._now("clip_range")
+        if self.clip_range_vf is not None:
+            values = values.clamp(batch.old_values - self._now("clip_range_vf"), batch.old_values + self._now("clip_range_vf"))
+        policy_loss = clipped_surrogate(log_ratio, self._standardized(batch.advantages), clip_range).mean()
+        value_loss, entropy_loss = (values - batch.returns).square().mean(), (log_prob if entropy is None else -entropy).mean()
+        return {
+            "loss": policy_loss + self.ent_coef * entropy_loss + self.vf_coef * value_loss,
+            "policy_gradient_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy_loss": entropy_loss,
+            "approx_kl": approximate_kl(log_ratio),
+            "clip_fraction": (log_ratio.expm1().abs() > clip_range).float().mean(),
+        }
 
-    def train(self) -> None:
-        """SB3 would standardise and stop by this worker's minibatch alone, so both are done here, over those of all."""
-        limit, normalizes, own_minibatches = vars(self).get("target_kl"), self.normalize_advantage, self.rollout_buffer.get
+    def _update(self: Any) -> None:
+        buffer, workers = self.rollout_buffer, self._workers
 
-        def minibatches(batch_size: int | None = None) -> Iterator[RolloutBufferSamples]:
-            for batch in own_minibatches(batch_size):
-                if limit is not None and self._mean_kl(batch) > 1.5 * limit:
-                    # PPO then ends the update at this minibatch, on every worker.
-                    vars(self)["target_kl"] = -math.inf
-                yield batch._replace(advantages=self._standardized(batch.advantages)) if normalizes else batch
+        def is_far(figures: dict[str, th.Tensor]) -> bool:
+            return workers.sum([figures["approx_kl"].item()])[0] / workers.size > 1.5 * self.target_kl
 
-        with _shadowed(self.rollout_buffer, get=minibatches), _shadowed(self, normalize_advantage=False, target_kl=None):
-            super().train()
+        stops = None if self.target_kl is None else is_far
+        descend(self, (map(self._figures, buffer.get(self.batch_size)) for _ in range(self.n_epochs)), stops)
+        self.logger.record("train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
+        for name in ("clip_range", "clip_range_vf"):
+            if getattr(self, name) is not None:
+                self.logger.record(f"train/{name}", self._now(name))
+        if hasattr(self.policy, "log_std"):
+            self.logger.record("train/std", self.policy.log_std.exp().mean().item())
 
 
 class ParallelOffPolicy(Parallel, OffPolicySafeguards):
@@ -273,7 +280,7 @@ class ParallelOffPolicy(Parallel, OffPolicySafeguards):
         if not isinstance(self, DQN):
             return super()._on_step()
         # DQN counts the steps of its own environments alone.
-        with _shadowed(self, target_update_interval=self.target_update_interval // self._workers.size):
+        with shadowed(self, target_update_interval=self.target_update_interval // self._workers.size):
             super()._on_step()
 
     def _data_needed(self) -> int:

@@ -12,12 +12,13 @@ from datetime import timedelta
 import torch as th
 import torch.distributed as dist
 
+from sb3_ext.common.yaml_files import number
 from sb3_ext.parallel import pipes
-from sb3_ext.parallel.lifelines import lifelines
 from sb3_ext.parallel.workers import Workers
 
-# A worker may rightly wait long, as for an evaluation.
-MAX_WAIT = timedelta(days=1)
+# How long a worker waits for the others. It may rightly be long, as for an evaluation. But a machine that loses its power
+# or its network closes no connection, so that only this limit ends the workers on the others.
+WAIT_VARIABLE, MINUTES_ON_ONE_MACHINE, MINUTES_ON_SEVERAL = "SB3_EXT_WAIT_MINUTES", 24 * 60, 30
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
@@ -34,18 +35,21 @@ def is_under_torchrun() -> bool:
 @contextmanager
 def joined(store: "dist.Store", workers: Workers, on_loopback: bool) -> Iterator[Workers]:
     """Connect to the other workers, which meet in ``store``, for the length of the block."""
+    is_one_machine = workers.local_size == workers.size
+    minutes = os.environ.get(WAIT_VARIABLE, MINUTES_ON_ONE_MACHINE if is_one_machine else MINUTES_ON_SEVERAL)
+    wait = timedelta(minutes=number(minutes, WAIT_VARIABLE))
     chooses_interface = on_loopback and INTERFACE_VARIABLE not in os.environ
     if chooses_interface:
         # Gloo would listen on the address of the machine's name. The first interface is the loopback.
         os.environ[INTERFACE_VARIABLE] = socket.if_indextoname(1)
     try:
-        dist.init_process_group("gloo", store=store, rank=workers.rank, world_size=workers.size, timeout=MAX_WAIT)
+        dist.init_process_group("gloo", store=store, rank=workers.rank, world_size=workers.size, timeout=wait)
     finally:
         if chooses_interface:
             del os.environ[INTERFACE_VARIABLE]
     try:
         with ExitStack() as stack:
-            if workers.local_size == workers.size > 1:
+            if is_one_machine and workers.size > 1:
                 workers._pipes.extend(stack.enter_context(pipes.connected(workers.rank, workers.size, workers.leaders)))
             yield workers
     finally:
@@ -76,8 +80,5 @@ def torchrun_workers() -> Iterator[Workers]:
     # The store still holds the addresses of earlier blocks, and of workers that torchrun has restarted.
     store = dist.PrefixStore(f"sb3-ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(blocks)}", store)
     workers = Workers(int(os.environ["RANK"]), size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-    is_local = workers.local_size == size or _is_loopback(host)
-    with joined(store, workers, on_loopback=is_local), ExitStack() as stack:
-        if workers.local_size < size:
-            stack.enter_context(lifelines(workers, host, on_loopback=all(workers.gather(is_local))))
+    with joined(store, workers, on_loopback=workers.local_size == size or _is_loopback(host)):
         yield workers

@@ -4,7 +4,6 @@ Gloo hands each exchange to threads of its own. While every core is busy, that t
 as a small network's whole update. A pipe that the training thread itself reads takes a twentieth of that.
 """
 
-import itertools
 import os
 import secrets
 import sys
@@ -59,14 +58,3 @@ def all_sum(values: np.ndarray, pipes: list[Any], is_leader: bool) -> None:
         pipe.send_bytes(values.data)
     if not is_leader:
         values[:] = _receive(pipes[0], values)
-
-
-def all_gather(gathered: list[bytes], own: bytes, pipes: list[Any], is_leader: bool) -> None:
-    """Fill a list with every worker's bytes, by rank."""
-    if is_leader:
-        gathered[:] = [own, *(pipe.recv_bytes() for pipe in pipes)]
-        for pipe, part in itertools.product(pipes, gathered):
-            pipe.send_bytes(part)
-    else:
-        pipes[0].send_bytes(own)
-        gathered[:] = [pipes[0].recv_bytes() for _ in gathered]

@@ -53,9 +53,9 @@ class Workers:
             self._call(dist.all_reduce, values)
 
     def sum(self, values: Any) -> np.ndarray:
-        """Over the workers, of a list or array of numbers."""
-        totals = np.array(values, np.float64)
-        self._add_up(th.from_numpy(totals))
+        """Over the workers, of a list or array of numbers, of any shape."""
+        totals = np.array(values, np.float64, order="C")
+        self._add_up(th.from_numpy(totals.reshape(-1)))
         return totals
 
     def average(self, tensors: list[Tensor]) -> None:
@@ -67,22 +67,16 @@ class Workers:
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's ``value``, by rank: numbers, text, arrays or tensors, or lists, tuples or dicts of them."""
-        own, parts = messages.encode(value), [b""] * self.size
-        if self._pipes:
-            self._call(pipes.all_gather, parts, own, self._pipes, self.is_leader)
-        else:
-            lengths = self.sum(np.eye(1, self.size, self.rank)[0] * len(own)).astype(int)
-            padded = [th.empty(lengths.max(), dtype=th.uint8) for _ in parts]
-            self._call(dist.all_gather, padded, _tensor(own.ljust(lengths.max())))
-            parts = [part[:length].numpy().tobytes() for part, length in zip(padded, lengths, strict=True)]
-        return [messages.decode(part) for part in parts]
+        own = messages.encode(value)
+        ends = self.sum(np.eye(1, self.size, self.rank)[0] * len(own)).astype(int).cumsum()
+        # Each fills its own stretch, so that the sum holds them all.
+        self._add_up(joined := _tensor(own.rjust(ends[self.rank], b"\0").ljust(ends[-1], b"\0")))
+        return [messages.decode(part.tobytes()) for part in np.split(joined.numpy(), ends[:-1])]
 
     def leaders(self, value: Any) -> Any:
         """The leader's ``value``, which may hold the same as for ``gather``."""
-        data = messages.encode(value if self.is_leader else None)
-        self._call(dist.broadcast, length := th.tensor([len(data)]), 0)
-        self._call(dist.broadcast, tensor := _tensor(data.ljust(int(length))), 0)
-        return value if self.is_leader else messages.decode(tensor.numpy().tobytes())
+        found = self.gather(value if self.is_leader else None)[0]
+        return value if self.is_leader else found
 
     def _send(self, rank: int, data: bytes) -> None:
         self._call(dist.send, th.tensor([len(data)]), rank)

@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
+from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces, get_parameters_by_name
 from torch import Tensor
 from torch.nn import functional as F
@@ -72,7 +72,7 @@ class ProgressiveDQN(ExtDQN):
         if n_tasks != 1:
             raise ValueError(f"A new model starts with n_tasks=1, got {n_tasks!r}. Raise it when loading a trained one.")
         self.n_tasks = n_tasks
-        super().__init__(**arguments_for(ExtDQN, locals()))
+        super().__init__(**arguments_for(DQN, locals()))
 
     @classmethod
     def _migrate(cls, path: ModelPath, saved: dict[str, Any]) -> dict[str, Any]:
@@ -119,17 +119,10 @@ class ProgressiveDQN(ExtDQN):
         self.num_timesteps = self._n_updates = self._n_calls = 0
         self._refilling, self._last_obs, self.ep_info_buffer, self.ep_success_buffer = False, None, None, None
 
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         if self.n_tasks > self._n_columns:
             self._start_task()
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        return super()._setup_learn(*args, **kwargs)
 
     def _losses(self, batch_size: int) -> dict[str, Tensor]:
         assert self.replay_buffer is not None

@@ -52,14 +52,8 @@ class RainbowNetwork(QNetwork):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.dueling, self.n_atoms, self.v_min, self.v_max, self.noisy, self.noise_std = (
-            dueling,
-            n_atoms,
-            v_min,
-            v_max,
-            noisy,
-            noise_std,
-        )
+        self.dueling, self.noisy, self.noise_std = dueling, noisy, noise_std
+        self.n_atoms, self.v_min, self.v_max = n_atoms, v_min, v_max
         # Only atoms that follow the task are saved.
         follows = n_atoms > 1 and None in (v_min, v_max)
         self.register_buffer("atoms", self._atoms(-1, 1), persistent=follows)

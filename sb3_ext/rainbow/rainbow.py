@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import arguments_for, require_between, require_booleans, require_integers
+from sb3_ext.common.arguments import arguments_for, require_between, require_booleans, require_integers, require_numbers
 from sb3_ext.common.losses import at_greedy_action, of_index
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.offpolicy.q_learning import ExtDQN
@@ -98,16 +99,14 @@ class Rainbow(ExtDQN):
             exploration_initial_eps = 0.0 if noisy else 1.0
         if exploration_final_eps is None:
             exploration_final_eps = 0.0 if noisy else 0.05
-        super().__init__(**arguments_for(ExtDQN, locals()))
+        super().__init__(**arguments_for(DQN, locals()))
 
     def _check_settings(self) -> None:
         super()._check_settings()
         require_booleans(self, "double", "dueling", "prioritized", "noisy")
-        require_integers(self, 1, "n_atoms", "n_steps")
+        require_integers(self, 1, "n_atoms")
         require_between("priority_beta", self._now("priority_beta"), 0, 1)
-        for name in ("v_min", "v_max"):
-            if getattr(self, name) is not None:
-                require_between(name, getattr(self, name), -1e30, 1e30)
+        require_numbers(self, -1e30, 1e30, "v_min", "v_max", unless=(None,))
         if self.v_min is not None and self.v_max is not None:
             require_between("v_max - v_min", self.v_max - self.v_min, 1e-9, math.inf)
 

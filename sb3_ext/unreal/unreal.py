@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ext.common.arguments import arguments_for, require_between, require_integers
+from sb3_ext.common.arguments import arguments_for, require_integers, require_numbers
 from sb3_ext.common.losses import advantages, approximate_kl, of_index
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import map_parts, parts
@@ -18,8 +18,6 @@ from sb3_ext.onpolicy.stateful_ppo import StatefulPPO
 from sb3_ext.unreal import losses
 from sb3_ext.unreal.policies import UNREALCnnPolicy, UNREALPolicy
 from sb3_ext.unreal.replay import Steps
-
-AUXILIARY_TASKS = ("pixel_control", "reward_prediction", "value_replay")
 
 
 class UNREAL(StatefulPPO):
@@ -86,9 +84,8 @@ class UNREAL(StatefulPPO):
         super().__init__(**arguments_for(StatefulPPO, locals()))
 
     def _check_settings(self) -> None:
-        for task in AUXILIARY_TASKS:
-            require_between(f"{task}_coef", getattr(self, f"{task}_coef"), 0, math.inf)
-        require_between("pixel_gamma", self.pixel_gamma, 0, 1)
+        require_numbers(self, 0, math.inf, "pixel_control_coef", "reward_prediction_coef", "value_replay_coef")
+        require_numbers(self, 0, 1, "pixel_gamma")
         require_integers(self, 1, "buffer_size", "n_sequences", "sequence_length", "n_reward_samples")
         require_integers(self, 2, "n_steps")
         super()._check_settings()

@@ -48,7 +48,7 @@ def checked(hyperparams: dict[str, Any], cls: type) -> dict[str, Any]:
     parameters = constructor_parameters(cls)
     refuse_unknown(hyperparams, {*parameters, *_ZOO_COUNTS, *_ZOO_OTHERS, *extra_keys(cls)} - _FROM_FLAGS, cls.__name__)
     for name in ("policy", "n_timesteps"):
-        if name not in hyperparams:
+        if hyperparams.get(name) in (None, ""):
             raise ValueError(f"The hyperparameters must include {name}.")
     annotations = {name: parameter.annotation for name, parameter in parameters.items()} | dict.fromkeys(_ZOO_COUNTS, int)
     return {name: _as_annotated(name, value, annotations.get(name)) for name, value in hyperparams.items()}
@@ -57,9 +57,12 @@ def checked(hyperparams: dict[str, Any], cls: type) -> dict[str, Any]:
 def _as_annotated(name: str, value: Any, annotation: Any) -> Any:
     is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
     types = set(typing.get_args(annotation)) if is_union else {annotation}
-    if value is None and type(None) in types:
+    if isinstance(value, str | None) and value in (None, "None") and type(None) in types:
         return None
-    types.discard(type(None))
+    literals = {kind for kind in types if typing.get_origin(kind) is typing.Literal}
+    if isinstance(value, str) and any(value in typing.get_args(kind) for kind in literals):
+        return value
+    types -= {type(None), *literals}
     if types == {int} or (int in types and float not in types and isinstance(value, float | str)):
         return whole_number(value, name)
     if types == {float}:

@@ -23,6 +23,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.checkpoint import ResumableCallback, warm_start
 from sb3_ext.checkpoint.warm_starting import fixed_at_load, saved_beside
+from sb3_ext.common.patching import shadowed
 from sb3_ext.common.run_summary import write_summary
 from sb3_ext.common.safeguards import safeguarded
 from sb3_ext.common.saved_models import saved_class
@@ -60,35 +61,41 @@ class ResumableManager(ExperimentManager):
         self._episode_limit: int | None = None
         # The settings that one of our default entries leaves to the task's spaces.
         self._to_fit: set[str] = set()
-        self._building = contextlib.ExitStack()
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
-        result = None
-        try:
-            with self._building:
-                built = super().setup_experiment()
-            if built is not None:
-                self._prepare(built[0])
-            result = built
-        finally:
+        """The Zoo's, but that it builds the algorithm's safeguarded subclass."""
+        unprocessed, saved = self.read_hyperparameters()
+        hyperparams, self.env_wrapper, self.callbacks, self.vec_env_wrapper = self._preprocess_hyperparams(unprocessed)
+        with contextlib.ExitStack() as unless_built:
+            self.create_log_folder()
             # After a failed start or for a search, the folder would become the "latest" run and break enjoy.
-            if result is None and self._new_folder is not None:
-                self._remove_folder(self._new_folder)
-        return result
+            unless_built.callback(self._remove_folder, Path(self.save_path))
+            self.create_callbacks()
+            env = self.create_envs(1 if self.algo == "ars" or self.optimize_hyperparameters else self.n_envs)
+            with spaces.advising(env.observation_space, env.action_space):
+                self._hyperparams = self._preprocess_action_noise(hyperparams, saved, env)
+                if self.optimize_hyperparameters and not self.continue_training:
+                    return None
+                model = self._build(env)
+            self._save_config(saved)
+            unless_built.pop_all()
+        return model, saved
 
-    def _prepare(self, model: BaseAlgorithm) -> None:
-        model.__class__ = safeguarded(type(model))
+    def _build(self, env: VecEnv) -> BaseAlgorithm:
+        if self.continue_training:
+            return self._load_pretrained_agent(self._hyperparams, env)
+        return safeguarded(ALGOS[self.algo])(env=env, **self._hyperparams, **self._from_flags())
+
+    def _from_flags(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("seed", "tensorboard_log", "verbose", "device")}
 
     def _new_saver(self, *args: Any, **kwargs: Any) -> ResumableCallback:
         return ResumableCallback(*args, **kwargs)
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
-        wrapper = self.env_wrapper
-        self.env_wrapper = lambda env: spaces.require_arrays(env if wrapper is None else wrapper(env))
-        try:
+        wrapper = self.env_wrapper or (lambda env: env)
+        with shadowed(self, env_wrapper=lambda env: spaces.require_arrays(wrapper(env))):
             env = super().create_envs(n_envs, eval_env, no_log)
-        finally:
-            self.env_wrapper = wrapper
         if not (eval_env or no_log):
             self._envs.append(env)
         return env
@@ -164,8 +171,6 @@ class ResumableManager(ExperimentManager):
     def _preprocess_action_noise(
         self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
     ) -> dict[str, Any]:
-        """The Zoo calls this between building the environment and building the model."""
-        self._building.enter_context(spaces.advising(env.observation_space, env.action_space))
         fitted = spaces.fitting_settings(ALGOS[self.algo], env.observation_space) if self._to_fit else {}
         fitted = {name: value for name, value in fitted.items() if name in self._to_fit}
         hyperparams |= fitted
@@ -227,11 +232,8 @@ class ResumableManager(ExperimentManager):
         if self.normalize and "normalize" in self._to_fit:
             self.normalize_kwargs |= spaces.fitting_normalization(env.observation_space)
         # Built from the settings alone: the Zoo would load a run's final statistics for any of its models.
-        trained_agent, self.trained_agent = self.trained_agent, os.path.join(os.devnull, "none")
-        try:
+        with shadowed(self, trained_agent=os.path.join(os.devnull, "none")):
             return super()._maybe_normalize(env, eval_env)
-        finally:
-            self.trained_agent = trained_agent
 
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
         statistics = saved_beside(self.trained_agent, "vecnormalize")
@@ -247,13 +249,7 @@ class ResumableManager(ExperimentManager):
             # In a file, it describes a first run. Given by name, it asks to explore again.
             dropped.add("exploration_initial_eps")
         overrides = {name: value for name, value in hyperparams.items() if name not in dropped or self._starts_from_clone()}
-        overrides |= {
-            "seed": self.seed,
-            "tensorboard_log": self.tensorboard_log,
-            "verbose": self.verbose,
-            "device": self.device,
-        }
-        return warm_start(ALGOS[self.algo], self.trained_agent, env, **overrides)
+        return warm_start(ALGOS[self.algo], self.trained_agent, env, **overrides | self._from_flags())
 
     def learn(self, model: BaseAlgorithm) -> None:
         # The Zoo's call has no way to say that the step counter goes on.

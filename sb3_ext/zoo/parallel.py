@@ -10,9 +10,11 @@ from typing import Any
 import cloudpickle
 from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.checkpoint import ResumableCallback
 from sb3_ext.common.arguments import require_count
+from sb3_ext.common.patching import shadowed
 from sb3_ext.parallel import Workers, data_parallel, torchrun_workers
 from sb3_ext.parallel.algorithms import require_supported
 from sb3_ext.parallel.joining import is_under_torchrun
@@ -73,19 +75,17 @@ class ParallelManager(ResumableManager):
         self.args.n_workers = self.workers.size
         return super().setup_experiment()
 
-    def _prepare(self, model: BaseAlgorithm) -> None:
-        data_parallel(model, self.workers)
+    def _build(self, env: VecEnv) -> BaseAlgorithm:
+        model = data_parallel(super()._build(env), self.workers)
         # Only now, so that an error in the settings is reported once.
         if self.workers.is_leader:
             give_order(self.workers, {"start": self._arguments})
+        return model
 
     def _new_saver(self, *args: Any, **kwargs: Any) -> ResumableCallback:
         return SharedResumableCallback(self.workers, *args, **kwargs)
 
     def create_callbacks(self) -> None:
         # The Zoo turns steps into calls by this number.
-        self.n_envs *= self.workers.size
-        try:
+        with shadowed(self, n_envs=self.n_envs * self.workers.size):
             super().create_callbacks()
-        finally:
-            self.n_envs //= self.workers.size

@@ -1,5 +1,6 @@
 """Stock algorithms: SIGTERM, then resume, ends on the very weights of an unbroken run."""
 
+import functools
 import pickle
 import signal
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from gymnasium.envs.mujoco.inverted_pendulum_v5 import InvertedPendulumEnv
 from rl_zoo3 import ALGOS
 from stable_baselines3 import A2C, DQN, SAC, HerReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnMaxEpisodes
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.logger import Logger
@@ -254,6 +255,34 @@ def test_an_unknown_environment_is_reset_and_its_episode_closed():
     assert len(caught) == 1
     assert np.flatnonzero(buffer.dones).tolist() == np.flatnonzero(buffer.timeouts).tolist() == [9, 19, 29, 33, 43]
     assert not np.array_equal(buffer.observations[0], buffer.observations[34])
+
+
+class Smoother:
+    def __init__(self, rate):
+        self.rate, self.level = rate, 0.0
+
+    def __call__(self, reward):
+        self.level += self.rate * (float(reward) - self.level)
+        return reward + self.level
+
+    def in_closure(self):
+        return lambda reward: self(reward)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+@pytest.mark.parametrize("form", [lambda f: f, lambda f: f.__call__, Smoother.in_closure, functools.partial])
+@pytest.mark.parametrize("holder", ["TransformReward", "ConvertCallback"])
+def test_state_inside_a_function_is_reported_and_none_is_made_up(rate, form, holder, recwarn):
+    def parts():
+        env, smooth = gym.make("Pendulum-v1"), form(Smoother(rate))
+        if holder == "TransformReward":
+            return gym.wrappers.TransformReward(env, smooth), []
+        return env, [ConvertCallback(lambda *_: bool(smooth(1.0)))]
+
+    env, callbacks = parts()
+    A2C("MlpPolicy", env).learn(5, [*callbacks, ResumableCallback(0, "run")])
+    resume("run", *parts(), total_timesteps=10)
+    assert [holder in str(w.message) for w in recwarn if "bit-exact" in str(w.message)] == [True] * (rate > 0)
 
 
 def test_a_run_ended_by_a_callback_counts_as_finished():

@@ -44,6 +44,6 @@ def test_a_users_choice_and_a_large_policy_keep_their_threads(monkeypatch):
 @pytest.mark.parametrize(("flags", "expected"), [([], 1), (["--num-threads", 4], 4)])
 def test_the_zoos_flag_counts_even_where_it_equals_the_default(flags, expected, monkeypatch):
     seen = set()
-    monkeypatch.setattr("sb3_ext.common.guards.FiniteGuard._on_step", lambda _: seen.add(th.get_num_threads()) or True)
+    monkeypatch.setattr("sb3_ext.common.guards.StepGuard._on_step", lambda _: seen.add(th.get_num_threads()) or True)
     zoo(monkeypatch, "train", *tiny_flags("mbsac"), "-n", 5, "--eval-freq", -1, *flags)
     assert seen == {expected}

@@ -22,7 +22,13 @@ from tests.support import ROOT, ToyEnv, differences, snapshot
 
 OFF = dict(learning_starts=20, batch_size=8, buffer_size=500, train_freq=4)
 ON = dict(n_steps=8, max_grad_norm=0.01, normalize_advantage=True)
-SETTINGS = {A2C: ON, PPO: ON | dict(batch_size=8, n_epochs=2), DDPG: OFF, TD3: OFF, SAC: OFF}
+SETTINGS = {
+    A2C: ON,
+    PPO: ON | dict(batch_size=8, n_epochs=2, ent_coef=0.1, clip_range=0.01, clip_range_vf=0.01),
+    DDPG: OFF,
+    TD3: OFF,
+    SAC: OFF,
+}
 SETTINGS[DQN] = OFF | dict(target_update_interval=16, max_grad_norm=0.01)
 
 
@@ -98,7 +104,9 @@ def gradients(cls, model, batch):
         weights = optimizer.param_groups[0]["params"]
         optimizer.register_step_post_hook(lambda *_, weights=weights: seen.extend(weight.grad.clone() for weight in weights))
     if cls in (A2C, PPO):
-        model.rollout_buffer.get = lambda batch_size=None: iter([batch])
+        buffer = model.rollout_buffer
+        buffer.advantages = batch.advantages.numpy()
+        buffer.get = lambda batch_size=None: iter([batch._replace(advantages=th.as_tensor(buffer.advantages))])
         model.train()
     else:
         model.replay_buffer.sample = lambda *_, **__: batch
@@ -160,6 +168,15 @@ def test_the_statistics_are_those_of_all_observations(on_both):
     everything = np.concatenate([first, second])
     assert statistics.count == pytest.approx(len(everything), abs=1e-3)
     np.testing.assert_allclose([statistics.mean, statistics.var], [everything.mean(0), everything.var(0)], atol=1e-5)
+
+
+def logged_names(workers):
+    return [set(model.learn(32).logger.name_to_value) for model in (build(PPO), data_parallel(build(PPO), workers))]
+
+
+def test_ppo_logs_what_it_logs_alone(on_both):
+    alone, together = on_both(logged_names)[0]
+    assert alone == together and "train/approx_kl" in alone
 
 
 def stopped(cls, workers):

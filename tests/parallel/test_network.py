@@ -1,11 +1,9 @@
 """Two forked workers, with the variables and the store that torchrun gives them. All stays on the loopback address."""
 
-import ctypes
 import multiprocessing
 import os
 import pickle
 import socket
-import struct
 import sys
 import tempfile
 import threading
@@ -18,7 +16,7 @@ import pytest
 import torch as th
 import torch.distributed as dist
 
-from sb3_ext.parallel import Workers, keys, lifelines, messages, torchrun_workers
+from sb3_ext.parallel import Workers, keys, messages, torchrun_workers
 from sb3_ext.zoo.parallel import give_order, take_order
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="It forks."), pytest.mark.filterwarnings("ignore:.*fork")]
@@ -149,29 +147,25 @@ def test_plain_data_arrives_as_it_was():
             messages.encode([other])
 
 
-def test_a_worker_in_a_long_call_that_holds_pythons_lock_is_waited_for(monkeypatch):
-    monkeypatch.setattr(lifelines, "PROBE_SECONDS", 1)
-    monkeypatch.setattr(lifelines, "N_PROBES", 1)
+def test_sums_have_any_shape():
+    def script(rank):
+        with torchrun_workers() as workers:
+            return [workers.sum(values).tolist() for values in (rank + 1, np.arange(6).reshape(2, 3).T, [])]
+
+    assert on_both(script, 2) == [[3, [[0, 6], [2, 8], [4, 10]], []]] * 2
+
+
+def test_a_machine_that_falls_silent_ends_the_others(monkeypatch):
+    monkeypatch.setenv("SB3_EXT_WAIT_MINUTES", "0.05")
 
     def script(rank):
         with torchrun_workers() as workers:
-            ctypes.PyDLL(None).sleep(3 * rank)
-            return workers.sum([1])[0]
+            if rank == 0:
+                try:
+                    workers.sum([1])
+                finally:
+                    Path("ended").touch()
+            while not Path("ended").exists():
+                time.sleep(0.05)
 
-    assert on_both(script, 1) == [2, 2]
-
-
-def test_a_broken_line_ends_the_process_and_a_closed_one_does_not(monkeypatch, capsys):
-    ended = threading.Event()
-    monkeypatch.setattr(os, "_exit", lambda _: ended.set())
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        ends = [socket.create_connection(server.getsockname()) for _ in range(2)]
-        lines = [server.accept()[0] for _ in ends]
-    with lines[0], lines[1], lifelines.watching(lines, 0):
-        assert all(line.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for line in lines)
-        ends[0].close()
-        # It is reset, as by a machine that has restarted.
-        ends[1].setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        ends[1].close()
-        assert ended.wait(60)
-    assert capsys.readouterr().err.count("the machine 127.0.0.1 is lost") == 1
+    assert "WorkerLostError" in on_both(script, 1)[0]

@@ -6,10 +6,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.envs.wrappers import ObserveReward
 from sb3_ext.unreal.replay import Steps
-from sb3_ext.unreal.unreal import AUXILIARY_TASKS
 from sb3_ext.unreal.views import figures
 from tests.algorithms import tiny
 from tests.support import SignalAt, ToyEnv, differences, snapshot
+
+AUXILIARY_TASKS = ("pixel_control", "reward_prediction", "value_replay")
 
 NONE = {f"{task}_coef": 0 for task in AUXILIARY_TASKS}
 

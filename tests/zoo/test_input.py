@@ -1,19 +1,24 @@
 """Hyperparameters as people type them."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import rl_zoo3
+import yaml
 from rl_zoo3 import ALGOS
 from stable_baselines3.common.monitor import load_results
 
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.cli import main
+from sb3_ext.common.arguments import constructor_parameters
 from sb3_ext.common.guards import NonFiniteError
 from sb3_ext.common.yaml_files import read_mapping
 from sb3_ext.zoo.hyperparams import checked
+from sb3_ext.zoo.manager import ResumableManager
 from sb3_ext.zoo.saved_runs import saved_settings
+from tests.algorithms import CONTRACTS, IDLE
 from tests.support import sb3_ext, zoo
 
 TYPED = """\
@@ -67,6 +72,7 @@ def test_windows_line_ends_and_byte_order_marks(encoding):
         (TYPED.format(rate=0.1, size=5).replace("Pendulum", "pendulum"), "is spelt 'Pendulum-v1'"),
         (TYPED.format(rate=0.1, size=5).encode("cp1252", "replace"), "save it as UTF-8"),
         ("Pendulum-v1:\n\tpolicy: MlpPolicy", "not valid YAML"),
+        (TYPED.format(rate=0.1, size=5).replace("MlpPolicy", ""), "must include policy"),
         ("", "is empty"),
     ],
 )
@@ -89,6 +95,21 @@ def test_a_model_that_fails_before_its_first_update_leaves_no_run_folder(name, v
     with pytest.raises(ValueError, match=name):
         train("hmbsac", monkeypatch, TYPED.format(rate=0.1, size=5), "--hyperparams", f"{name}:{value!r}", "learning_starts:3")
     assert not list(Path().glob("logs/*/*"))
+
+
+@pytest.mark.parametrize("algo", sorted(ALGOS))
+def test_every_default_can_be_typed(algo):
+    flags = {"policy", "env", "seed", "verbose", "device", "tensorboard_log", "_init_setup_model"}
+    defaults = {name: part.default for name, part in constructor_parameters(ALGOS[algo]).items() if name not in flags}
+    given = {"base_policy": IDLE} if algo == "residual_sac" else {}
+    entry = defaults | given | {"policy": "MlpLstmPolicy" if algo == "ppo_lstm" else "MlpPolicy", "n_timesteps": 1}
+    Path("typed.yml").write_text(yaml.safe_dump({"default": entry}))
+    env = CONTRACTS[algo].env if algo in CONTRACTS else "CartPole-v1" if "dqn" in algo else "Pendulum-v1"
+    typed = ResumableManager(Namespace(), algo, env, "logs", config="typed.yml", eval_freq=-1).setup_experiment()[0]
+    plain = ALGOS[algo](entry["policy"], env, **given)
+    shown = [name for name in defaults if isinstance(getattr(plain, name, None), int | float | str)]
+    shown = [name for name in shown if not callable(getattr(typed, name))]
+    assert shown and [getattr(typed, name) for name in shown] == [getattr(plain, name) for name in shown]
 
 
 def test_the_entrys_env_kwargs_reach_the_evaluation(monkeypatch):

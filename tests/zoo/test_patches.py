@@ -58,7 +58,8 @@ def test_another_plugins_algorithm_keeps_its_name(monkeypatch):
 
 def test_the_manager_overrides_methods_that_the_zoo_still_has():
     assert list(inspect.signature(ExperimentManager.__init__).parameters)[:3] == ["self", "args", "algo"]
-    own = {"__init__", "_move_to", "_read_with_overrides", "_starts_from_clone", "_remove_folder", "_prepare", "_new_saver"}
+    own = {"__init__", "_move_to", "_read_with_overrides", "_starts_from_clone", "_remove_folder", "_new_saver"}
+    own |= {"_build", "_from_flags"}
     for name, _ in inspect.getmembers(ResumableManager, inspect.isfunction):
         if name in vars(ResumableManager) and name not in own:
             ours, theirs = (inspect.signature(getattr(cls, name)) for cls in (ResumableManager, ExperimentManager))
