@@ -26,8 +26,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bad-values", nargs="*", type=float, metavar="NUMBER", help="codes for no data (default: -9999 and such)"
     )
-    for name in ("sep", "decimal", "thousands", "encoding"):
+    for name in ("sep", "decimal", "thousands", "encoding", "date-format"):
         parser.add_argument(f"--{name}", help="as in pandas.read_csv")
+    parser.add_argument("--skiprows", type=int, default=0, metavar="N", help="lines to leave out at the top")
+    parser.add_argument("--fill-gaps", type=int, default=0, metavar="N", help="interpolate up to N missing samples in a row")
     parser.add_argument("--env", help="check the logs against this environment's spaces")
     parser.add_argument("--overwrite", action="store_true", help="replace the .npz file if it exists")
 
@@ -39,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
     check_output(args.out, args.overwrite)
     columns = ("observations", "actions", "reward", "episode", "terminated", "truncated", "time", "next_observations")
-    options = ("bad_values", "dayfirst", "sep", "decimal", "thousands", "encoding")
+    options = ("bad_values", "fill_gaps", "dayfirst", "date_format", "sep", "decimal", "thousands", "encoding", "skiprows")
     with warnings.catch_warnings():
         # The summary is printed below.
         warnings.filterwarnings("ignore", ".*: kept ")

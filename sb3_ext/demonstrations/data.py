@@ -60,11 +60,14 @@ class Demonstrations:
         time: Columns | Literal[False] | None = None,
         next_observations: Columns | Mapping[str, Columns] | None = None,
         bad_values: Sequence[float] | None = None,
+        fill_gaps: int = 0,
         dayfirst: bool | None = None,
+        date_format: str | None = None,
         sep: str | None = None,
         decimal: str | None = None,
         thousands: str | None = None,
         encoding: str | None = None,
+        skiprows: int = 0,
     ) -> "Demonstrations":
         """Read logs with a row for each step: what was seen, what was then done, and the reward that followed.
 
@@ -79,16 +82,18 @@ class Demonstrations:
             With False, each row is taken to follow the one above.
         :param next_observations: For a table of transitions, as ``observations``. By default, they are the next row's.
         :param bad_values: The numbers that stand for "no data", in place of the usual ones such as -9999.
+        :param fill_gaps: Up to this many missing or bad samples in a row are interpolated, and do not split the data.
         :param dayfirst: Whether 01/02/2024 is in February, if no date in the table shows that.
-        :param sep: As in ``pandas.read_csv``, like the next three. By default it is found from the header.
+        :param date_format: As in ``pandas.read_csv``, like the rest. Only unusual timestamps need it.
+        :param sep: By default it is found from the header.
         :param decimal: By default it is found from the numbers, where they leave no doubt.
         :param thousands: By default there is no such mark.
         :param encoding: By default UTF-8.
+        :param skiprows: The number of lines to leave out at the top. A title needs this only if it looks like a table.
         """
         roles = Roles(observations, next_observations, actions, reward, terminated, truncated)
-        return cls(
-            **read_table(source, roles, episode, time, dayfirst, bad_values, Notation(sep, decimal, thousands, encoding))
-        )
+        notation = Notation(sep, decimal, thousands, encoding, skiprows)
+        return cls(**read_table(source, roles, episode, time, (dayfirst, date_format), bad_values, fill_gaps, notation))
 
     def __len__(self) -> int:
         return len(self.terminations)

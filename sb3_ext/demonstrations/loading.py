@@ -72,7 +72,10 @@ def _files_in(path: Path) -> list[Path]:
     """Those of a folder that is no data set itself."""
     if not path.is_dir() or any((path / name).is_file() for name in ("state.json", "metadata.json", "data/metadata.json")):
         return []
-    return sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in (".npz", *_HDF5_SUFFIXES))
+    files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in (".npz", *_HDF5_SUFFIXES))
+    if files and (others := sorted(other.name for other in set(path.glob("[!.]*")) - set(files))):
+        warnings.warn(f"{path}: only .npz and HDF5 files are read, so not {', '.join(others[:10])}.", stacklevel=4)
+    return files
 
 
 def _load_one(source: DemonstrationsLike, name: str, raw: VecEnv, exact_actions: bool) -> Demonstrations:

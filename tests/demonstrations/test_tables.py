@@ -62,6 +62,8 @@ SAVED_AS = {
     "letter case and spaces": HEADER.upper().replace(",", " , ") + "".join(ROWS).replace(",", " , "),
     "empty rows": "\n" + HEADER + ",,,,,,\n" + "\n".join(ROWS) + ",,,,,,\n" * 9 + "\n \n",
     "title": "sep=;\nLevel log, week 3;;;\n\n" + GERMAN,
+    "a title that lists the tags": "Tags,run,flow,level,trip,valve,profit\nExported,2024-06-14\n" + CLEAN,
+    "R's row names": HEADER + "".join(f'"{number}",{row}' for number, row in enumerate(ROWS, 1)),
     "trailing separators": HEADER + "".join(ROWS).replace("\n", ",\n"),
     "one trailing separator": CLEAN.replace("-3,0", "-3,0,"),
     "flags in words": CLEAN.replace(",0\n", ",FALSE\n").replace(",1\n", ",True\n"),
@@ -76,9 +78,7 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("text", SAVED_AS.values(), ids=SAVED_AS)
-def test_files_as_spreadsheets_save_them(text, monkeypatch):
-    monkeypatch.setattr(csv_file, "CELLS_AT_ONCE", 21)
-    monkeypatch.setattr(csv_file, "LEAST_ROWS_AT_ONCE", 1)
+def test_files_as_spreadsheets_save_them(text):
     assert_clean(read(text))
 
 
@@ -201,7 +201,9 @@ def test_rows_that_are_empty_or_filtered_out_are_not_joined_over():
     frame = pd.DataFrame(dict(level=[1, 2, 3, np.nan, 8, 9], valve=[0, 0, 0, np.nan, 0, 0]))
     frame.to_csv("logs.csv", index=False)
     frame.to_parquet("logs.parquet")
-    for source in (frame, frame.dropna(), "logs.csv", "logs.parquet"):
+    frame.dropna().to_csv("filtered.csv")
+    frame.dropna().to_parquet("filtered.parquet")
+    for source in (frame, frame.dropna(), "logs.csv", "logs.parquet", "filtered.csv", "filtered.parquet"):
         with pytest.warns(UserWarning, match="Split at 1"):
             assert pairs(Demonstrations.from_table(source, "level", "valve")) == [[1, 2], [2, 3], [8, 9]]
 
@@ -255,3 +257,22 @@ def test_convert_writes_a_file_that_loads_and_refuses_other_units(capsys):
     Path("b.csv").write_text("x,y,speed,torque\n1,0,0,0.5\n1,0,0.1,-2.5\n")
     with pytest.raises(ValueError, match=r"at step 1.*other units"):
         sb3_ext(*command, "--no-time", "--out", "other.npz")
+
+
+def test_a_second_header_in_another_order_swaps_no_column():
+    text = "Tags,valve,level\nPeriod,10,10\nrun,level,valve\na,5,0\na,6,0\na,7,0\n"
+    with pytest.raises(ValueError, match=r"row 3 is another header, with 'valve' in place of 'level'.*skiprows"):
+        read_levels(text)
+    assert pairs(read_levels(text, skiprows=2)) == [[5, 6], [6, 7]]
+
+
+@pytest.mark.parametrize("order", ["when", "tag"])
+@pytest.mark.parametrize("columns", [("level", "valve"), ("valve",)])
+def test_a_long_table_is_refused_with_the_line_that_mends_it(order, columns):
+    wide = pd.DataFrame(dict(when=pd.date_range("2024-06-14", periods=150, freq="min"), level=np.arange(150.0), valve=0.5))
+    wide.melt("when", var_name="tag").assign(quality=192).sort_values(order).to_csv("logs.csv", index=False)
+    for source in ("logs.csv", frame := pd.read_csv("logs.csv")):
+        with pytest.raises(ValueError, match="long table") as caught:
+            Demonstrations.from_table(source, *columns)
+        mended = eval(str(caught.value).partition("and give ")[2].rstrip("."), {"frame": frame})
+        assert pairs(Demonstrations.from_table(mended, "level", "valve")) == [[n, n + 1] for n in range(149)]

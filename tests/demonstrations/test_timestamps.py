@@ -60,6 +60,10 @@ FORMS = {
     "a zone's name": lambda frame: written(frame, "%Y-%m-%d %H:%M:%S CET"),
     "compact": lambda frame: written(frame.assign(time=frame.stamp.dt.strftime("%Y%m%dT%H%M%S")), "day"),
     "C's": lambda frame: written(frame, "%a %b %d %H:%M:%S %Y"),
+    "a browser's": lambda frame: written(frame, "%a %b %d %Y %H:%M:%S GMT-0700 (Mountain Standard Time)"),
+    "no year": lambda frame: written(frame, " %m/%d  %H:%M:%S"),
+    "a system log's": lambda frame: written(frame, "%b %d %H:%M:%S"),
+    "Arrow": lambda frame: frame.assign(stamp=frame.stamp.dt.tz_localize("CET")).convert_dtypes(dtype_backend="pyarrow"),
     "time of day": lambda frame: written(frame, "%H:%M:%S"),
     "date and time": lambda frame: saved(frame.assign(stamp=frame.stamp.dt.date, Time=frame.stamp.dt.time)),
     "since 1970": lambda frame: saved(frame.assign(timestamp=1000 * seconds(frame)).drop(columns="stamp")),
@@ -141,9 +145,10 @@ def test_units_side_by_side_need_their_labels():
         read(frame, time="stamp")
 
 
-def test_a_column_that_is_too_coarse_or_no_clock_leaves_the_rows_as_they_are():
-    with pytest.warns(UserWarning, match="Took each row as the next step"):
-        assert episodes(read(written(log([*range(12), *range(30, 42)], "20s"), "%Y-%m-%d %H:%M"))) == [[0, 11], [30, 41]]
+def test_a_column_that_is_too_coarse_is_refused_and_one_that_is_no_clock_is_not_used():
+    with pytest.raises(ValueError, match="too coarse, give time=False"):
+        read(name := written(log(range(12), "20s"), "%Y-%m-%d %H:%M"))
+    assert episodes(read(name, time=False)) == [[0, 11]]
     durations = np.random.default_rng(0).random(40)
     assert episodes(read(pd.DataFrame(dict(time=durations, level=range(40), valve=0)))) == [[0, 39]]
 
@@ -156,10 +161,78 @@ def test_a_clock_that_starts_anew_with_each_run(step):
 
 def test_several_files_are_joined_only_where_one_goes_on_from_another():
     names = [saved(log(samples), f"logs/{name}.csv") for name, samples in dict(c=range(6), a=range(4, 9), b=[20, 21]).items()]
-    Path("logs/README.md").write_text("level,valve")
     for source in ("logs", "logs/*.csv", names, [log(range(6)), names[1:]]):
         assert episodes(read(source)) == [[0, 8], [20, 21]]
     assert episodes(read([log(range(4)), log(range(10, 14), times=np.arange(4) + 0.5)])) == [[0, 3], [10, 13]]
     assert episodes(read([log(range(3)), log(range(3, 6))], time=False)) == [[0, 2], [3, 5]]
+    Path("logs/d.txt").write_text("level,valve")
+    with pytest.warns(UserWarning, match=r"Left out 1 other file.*d\.txt"):
+        assert episodes(read("logs")) == [[0, 8], [20, 21]]
     with pytest.raises(ValueError, match=r"table 2: .*no 'valve'"):
         read([log(range(3)), log(range(3)).drop(columns="valve")])
+
+
+@pytest.mark.parametrize("start", ["2023-12-30", "2024-02-27", "2023-02-27"])
+@pytest.mark.parametrize("form", [" %m/%d  ", "%Y-%m-%d ", "%d.%m.%Y ", ""])
+def test_days_that_end_at_24_00(form, start):
+    hours = pd.date_range(start, periods=96, freq="h")
+    stamps = [f"{time:{form or ' '}}{time.hour + 1:02}:00:00" for time in hours]
+    assert episodes(read(saved(log(range(96)).assign(stamp=stamps)))) == [[0, 95]]
+
+
+def test_elapsed_hours_keep_their_long_gaps():
+    hours = [*range(30), *range(54, 70)]
+    with pytest.warns(UserWarning, match="1 gap"):
+        assert episodes(read(log(hours).assign(stamp=[f"{hour}:00:00" for hour in hours]))) == [[0, 29], [54, 69]]
+
+
+def test_a_notation_that_needs_its_format():
+    name = written(log(range(30)), "%j/%Y, %Hh%M")
+    with pytest.raises(ValueError, match="Give date_format"):
+        read(name, time="stamp")
+    assert episodes(read(name, time="stamp", date_format="%j/%Y, %Hh%M")) == [[0, 29]]
+
+
+@pytest.mark.parametrize(("zone", "start"), [("Europe/Berlin", "2024-10-26 20:00"), ("America/Chicago", "2024-11-03 02:00")])
+@pytest.mark.parametrize("period", ["1min", "47s", "7min"])
+def test_the_repeated_hour_with_jitter(zone, start, period):
+    frame = log(range(900), period, start, np.arange(900) + np.random.default_rng(0).uniform(0, 0.02, 900))
+    frame["stamp"] = frame.stamp.dt.tz_localize("UTC").dt.tz_convert(zone)
+    for form in ("%Y-%m-%d %H:%M:%S.%f %Z", "%b %d %Y %H:%M:%S.%f GMT%z"):
+        assert episodes(read(written(frame, form))) == [[0, 899]]
+    with pytest.warns(UserWarning, match="share a time"):
+        assert len(episodes(read(written(frame, "%Y-%m-%d %H:%M:%S.%f")))) == 2
+
+
+@pytest.mark.parametrize(
+    ("n_units", "delay", "layout"),
+    [
+        *((*units, layout) for units in [(2, 0.004), (3, 0.01), (8, 0.05)] for layout in ("by time", "by unit", "no label")),
+        *((*units, layout) for units in [(2, 0.5), (3, 1 / 3)] for layout in ("by time", "by unit", "no time")),
+    ],
+)
+def test_units_that_are_polled_in_turn(n_units, delay, layout):
+    logs = [log(100 * n + np.arange(40), times=np.arange(40) + n * delay).assign(unit=f"u{n}") for n in range(n_units)]
+    frame = pd.concat(logs).sort_values("unit" if layout == "by unit" else "stamp", kind="stable", ignore_index=True)
+    with pytest.raises(ValueError, match="episode"):
+        read(frame.drop(columns={"no label": "unit", "no time": "stamp"}.get(layout, [])))
+    assert episodes(read(frame, episode="unit")) == [[100 * n, 100 * n + 39] for n in range(n_units)]
+
+
+def test_a_column_that_only_cycles_is_no_unit():
+    assert episodes(read(log(range(60)).assign(heartbeat=["tick", "tock"] * 30, quarter=np.arange(60) % 4))) == [[0, 59]]
+
+
+def test_short_gaps_are_filled_only_on_request():
+    samples = [sample for sample in range(200) if sample % 9 != 4 and sample not in (50, 51, 52)]
+    frame = log(samples).assign(level=np.add(samples, 0.5), valve=np.divide(samples, 1000), mode=np.greater(samples, 13) * 2)
+    frame.loc[1, "level"] = np.nan
+    with pytest.warns(UserWarning, match="fill_gaps=N"):
+        assert len(episodes(read(frame))) == 24
+    with pytest.warns(UserWarning, match="Filled in 64 values"):
+        data = Demonstrations.from_table(frame, ["level", "mode"], "valve", fill_gaps=2)
+    assert data.observations[:, 0].tolist() == [sample + 0.5 for sample in (*range(49), *range(53, 200))]
+    assert (data.ends.tolist(), data.observations[13, 1], data.actions[13, 0]) == ([49, 196], 0, np.float32(0.012))
+    with pytest.warns(UserWarning):
+        data = read(frame.assign(trip=np.equal(samples, 3)), terminated="trip", fill_gaps=2)
+    assert data.observations[:5, 0].tolist() == [0.5, 1.5, 2.5, 3.5, 5.5]

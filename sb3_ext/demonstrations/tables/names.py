@@ -13,7 +13,7 @@ Columns = str | Sequence[str]
 def listed(columns: Any) -> list[Any]:
     if isinstance(columns, set | frozenset):
         raise ValueError(f"the order of the columns matters, and the set {columns} has none. Give a list")
-    return [] if columns is None else [columns] if np.isscalar(columns) else list(columns)
+    return [] if columns is None or columns is False else [columns] if np.isscalar(columns) else list(columns)
 
 
 def plain(name: object) -> str:
@@ -23,16 +23,14 @@ def plain(name: object) -> str:
 
 def positions(names: Iterable[Any], header: Sequence[Any]) -> dict[Any, int]:
     """A name in another letter case will do, unless that leaves a choice."""
-    exact: dict[Any, list[int]] = {}
-    loose: dict[str, list[int]] = {}
+    alike: dict[str, list[int]] = {}
     for position, column in enumerate(header):
-        exact.setdefault(column, []).append(position)
-        loose.setdefault(plain(column), []).append(position)
+        alike.setdefault(plain(column), []).append(position)
     found = {}
     for name in names:
-        if not (matches := exact.get(name) or loose.get(plain(name), [])):
+        if not (matches := alike.get(plain(name), [])):
             refuse_unknown([name], (str(column).strip() for column in header), "its header")
-        if len(matches) > 1:
-            raise ValueError(f"it has {len(matches)} columns named {name!r}")
-        found[name] = matches[0]
+        found[name], *others = [position for position in matches if header[position] == name] or matches
+        if others:
+            raise ValueError(f"it has {1 + len(others)} columns named {name!r}")
     return found

@@ -2,26 +2,27 @@
 
 import codecs
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from sb3_ext.common.arguments import require_count
 from sb3_ext.common.spaces import Batch, map_parts, parts, take
 from sb3_ext.demonstrations.readings import CODES, find_codes, rounding_errors
-from sb3_ext.demonstrations.splitting import breaks, count, places, without_steps
-from sb3_ext.demonstrations.tables import sources
+from sb3_ext.demonstrations.splitting import breaks, count, without_steps
 from sb3_ext.demonstrations.tables.csv_file import Notation
 from sb3_ext.demonstrations.tables.names import Columns, listed
-from sb3_ext.demonstrations.tables.timeline import Timeline, as_written, in_time
+from sb3_ext.demonstrations.tables.sources import Rows, blaming
+from sb3_ext.demonstrations.tables.timeline import Timeline, as_written, in_time, refuse_turns
 from sb3_ext.demonstrations.tables.timestamps import read_clock
 
 # Observations stay in double precision if single precision would blur their changes by more than this share.
 MAX_ROUNDING = 0.01
 MAX_COLUMNS_NAMED = 10
+# From this many episodes on, a summary with losses says how to avoid splits.
+MANY_PIECES = 10
 
 
 class Roles(NamedTuple):
@@ -34,85 +35,52 @@ class Roles(NamedTuple):
     terminated: str | None
     truncated: str | None
 
-    def names(self) -> list[Any]:
-        return list(dict.fromkeys(name for role in self for part in parts(role).values() for name in listed(part)))
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{name}: {str(error).strip().rstrip('.')}.") from error
-
-
-class Rows:
-    """The rows of all the tables, one after the other, as they were read."""
-
-    def __init__(self, source: Any, names: list[Any], episode: Any, time: Any, notation: Notation) -> None:
-        found = sources.expanded(source)
-        self.sources = [str(each) if isinstance(each, Path) else f"table {number}" for number, each in enumerate(found, 1)]
-        self.title = f"{len(found)} tables" if len(found) > 1 else str(found[0]) if isinstance(found[0], Path) else "The table"
-        tables: list[sources.Table] = []
-        n_rows = 0
-        for name, each in zip(self.sources, found, strict=True):
-            with _blaming(name if len(found) > 1 else self.title):
-                tables.append(table := sources.read_columns(each, names, episode, time, notation))
-                if (n_rows := n_rows + len(table.rows)) > sources.MAX_ROWS:
-                    raise ValueError(f"it brings the rows to more than {sources.MAX_ROWS:,}, which is the limit")
-                if (table.times is None) != (tables[0].times is None):
-                    raise ValueError(f"only one of it and {self.sources[0]} has a column of times. Give time, or time=False")
-        self.indices = [table.rows for table in tables]
-        self.files = np.repeat(np.arange(len(tables)), list(map(len, self.indices)))
-        with _blaming(self.title):
-            self.numbers = {name: np.concatenate([table.numbers.pop(name) for table in tables]) for name in names}
-        self.texts = {name: max(table.texts[name] for table in tables) for name in names}
-        self.jumps = np.concatenate([table.jumps for table in tables])
-        self.labels = None if episode is None else pd.concat([table.labels for table in tables], ignore_index=True)
-        self.times = None if tables[0].times is None else pd.concat([table.times for table in tables], ignore_index=True)
-        self.time_name = None if tables[0].times is None else tables[0].times.name
-
-    def label(self, row: int) -> str:
-        file = self.files[row]
-        label = self.indices[file][row - np.searchsorted(self.files, file)]
-        return f"{label} of {self.sources[file]}" if len(self.sources) > 1 else str(label)
-
-    def where(self, row: int) -> str:
-        return f"row {self.label(row)}"
-
-    def places(self, rows: np.ndarray) -> str:
-        return places("row", np.sort(rows), self.label)
-
 
 def read_table(
     source: Any,
     roles: Roles,
     episode: str | None,
     time: Any,
-    dayfirst: bool | None,
+    dates: tuple[bool | None, str | None],
     bad_values: Sequence[float] | None,
+    fill_gaps: int,
     notation: Notation,
 ) -> dict[str, Any]:
-    """The fields of ``Demonstrations``."""
-    with _blaming("The arguments of from_table"):
+    """The fields of ``Demonstrations``.
+
+    :param dates: ``dayfirst`` and ``date_format``.
+    """
+    with blaming("The arguments of from_table"):
         if not parts(roles.observations) or not all(map(listed, parts(roles.observations).values())):
             raise ValueError("observations must name at least one column")
-        names, notation = roles.names(), _checked(notation)
+        require_count("fill_gaps", fill_gaps, 0)
+        names = list(dict.fromkeys(name for role in roles for part in parts(role).values() for name in listed(part)))
+        notation = _checked(notation)
     rows = Rows(source, names, episode, time, notation)
-    with _blaming(rows.title):
-        losses = _blank_bad_cells(rows, roles, bad_values)
-        timeline, notes = _timeline(rows, episode, time is not None, dayfirst, losses)
-        fields = _steps(rows, roles, timeline)
+    with blaming(rows.title):
+        _blank_bad_cells(rows, roles, bad_values)
+        timeline = _timeline(rows, _labels(rows, episode), dates)
+        if len(gaps := timeline.order[timeline.is_gap & (timeline.missed > fill_gaps)]) > 0:
+            rows.losses.append(f"Split at {count(len(gaps), 'gap')}, before {rows.places(gaps)}.")
+        numbers = {name: column[timeline.order] for name, column in rows.numbers.items()}
+        refuse_turns(
+            rows, timeline, np.hstack([numbers[name] for part in parts(roles.observations).values() for name in listed(part)])
+        )
+        starts = _fill(rows, numbers, timeline.missed, roles, fill_gaps) if fill_gaps else timeline.missed > 0
+        fields = _steps(numbers, starts, roles)
     n_episodes = (fields["terminations"] | fields["truncations"]).sum()
+    if not fill_gaps and rows.losses and n_episodes >= MANY_PIECES:
+        rows.losses.append("To keep the log in fewer pieces, fill_gaps=N interpolates up to N missing samples in a row.")
     kept = f"{count(len(fields['terminations']), 'step')} in {count(n_episodes, 'episode')}"
-    summary = "\n  ".join([f"{rows.title}: kept {kept}, of {count(len(rows.files), 'row')}.", *notes, *losses])
-    if losses:
+    summary = "\n  ".join([f"{rows.title}: kept {kept}, of {count(len(rows.frame), 'row')}.", *rows.notes, *rows.losses])
+    if rows.losses:
         warnings.warn(summary, stacklevel=3)
     return fields | {"summary": summary}
 
 
 def _checked(notation: Notation) -> Notation:
     notation = notation._replace(sep={r"\t": "\t", r"\s+": " "}.get(notation.sep or "", notation.sep))
+    require_count("skiprows", notation.skiprows, 0)
     for name in ("sep", "decimal", "thousands"):
         if (mark := getattr(notation, name)) is not None and not (isinstance(mark, str) and len(mark) == 1):
             raise ValueError(f"{name} must be one character, got {mark!r}")
@@ -125,9 +93,9 @@ def _checked(notation: Notation) -> Notation:
     return notation
 
 
-def _blank_bad_cells(rows: Rows, roles: Roles, bad_values: Sequence[float] | None) -> list[str]:
-    """Put NaN in place of every value that is no reading, and return a line for each column that has some."""
-    lines, flags = [], listed(roles.terminated) + listed(roles.truncated)
+def _blank_bad_cells(rows: Rows, roles: Roles, bad_values: Sequence[float] | None) -> None:
+    """Put NaN in place of every value that is no reading."""
+    n_columns = 0
     for name, numbers in rows.numbers.items():
         is_code = find_codes(numbers, CODES) if bad_values is None else np.isin(numbers, bad_values)
         if name == roles.reward and roles.terminated is not None and bad_values is None:
@@ -137,87 +105,79 @@ def _blank_bad_cells(rows: Rows, roles: Roles, bad_values: Sequence[float] | Non
         bad, such = np.flatnonzero(np.isnan(numbers).any(1)), f", such as {example}" if example else ""
         if 2 * len(bad) > len(numbers):
             raise ValueError(f"most of column {name!r} holds no readings{such}: {rows.places(bad)}")
-        if name in flags and (is_other := (np.nan_to_num(numbers) != (numbers == 1)).any(1)).any():
-            where, value = rows.where(is_other.argmax()), numbers[is_other][0, 0]
-            raise ValueError(f"{where}, column {name!r}, holds '{value:g}', which is not 0, 1, true or false")
-        if len(bad) > 0:
-            lines.append(f"Split at {count(len(bad), 'row')} with no reading of {name!r}{such}: {rows.places(bad)}.")
-    more = len(lines) - MAX_COLUMNS_NAMED
-    return lines if more <= 0 else [*lines[:MAX_COLUMNS_NAMED], f"The same goes for {count(more, 'other column')}."]
+        if (
+            name in (roles.terminated, roles.truncated)
+            and (is_other := (np.nan_to_num(numbers) != (numbers == 1)).any(1)).any()
+        ):
+            row, value = rows.label(is_other.argmax()), numbers[is_other][0, 0]
+            raise ValueError(f"row {row}, column {name!r}, holds '{value:g}', which is not 0, 1, true or false")
+        if (n_columns := n_columns + (len(bad) > 0)) <= MAX_COLUMNS_NAMED:
+            rows.lose("Split at", bad, f"with no reading of {name!r}{such}")
+    if n_columns > MAX_COLUMNS_NAMED:
+        rows.losses.append(f"The same goes for {count(n_columns - MAX_COLUMNS_NAMED, 'other column')}.")
 
 
-def _labels(rows: Rows, episode: Any, losses: list[str]) -> np.ndarray:
+def _labels(rows: Rows, episode: Any) -> np.ndarray:
     """(rows,) numbers. A row without a label is made a bad one."""
-    if rows.labels is None:
-        return np.zeros(len(rows.files), int)
-    codes, labels = pd.factorize(rows.labels)
+    if episode is None:
+        return np.zeros(len(rows.frame), int)
+    codes, labels = pd.factorize(rows.frame["episode"])
     codes = np.append(pd.factorize(labels.astype(str).str.strip())[0], -1)[codes]
     if len(bad := np.flatnonzero(codes < 0)) > len(codes) / 2:
         raise ValueError(f"most of column {episode!r} is empty: {rows.places(bad)}. Every row needs its episode's label")
-    if len(bad) > 0:
-        losses.append(f"Split at {count(len(bad), 'row')} with no label in {episode!r}: {rows.places(bad)}.")
-        for numbers in rows.numbers.values():
-            numbers[bad] = np.nan
+    rows.lose("Split at", bad, f"with no label in {episode!r}")
+    for numbers in rows.numbers.values():
+        numbers[bad] = np.nan
     return pd.Series(codes).mask(codes < 0).ffill().bfill().to_numpy(int)
 
 
-def _timeline(
-    rows: Rows, episode: Any, is_named: bool, dayfirst: bool | None, losses: list[str]
-) -> tuple[Timeline, list[str]]:
-    """With notes on what was done and lost nothing. What was lost is added to ``losses``."""
-    labels, name, notes = _labels(rows, episode, losses), rows.time_name, []
-    clock = None if rows.times is None else read_clock(rows.times, dayfirst, is_named, rows.where)
-    if clock is not None and len(bad := np.flatnonzero(np.isnan(clock.times))) > len(labels) / 2:
-        problem = f"most of column {name!r} cannot be read as times, such as {rows.times[bad[0]]!r} in {rows.where(bad[0])}"  # type: ignore[index]
-        if is_named:
-            raise ValueError(f"{problem}. Convert it with pandas.to_datetime, and give the DataFrame")
-        losses.append(f"Took the rows as they stand, since {problem}.")
-        clock = None
-    if clock is None:
-        timeline = as_written(rows.files, labels, rows.jumps, rows.where)
-    else:
-        columns = pd.DataFrame(dict(enumerate(column for part in rows.numbers.values() for column in part.T)), copy=False)
-        contents = pd.util.hash_pandas_object(columns, index=False).to_numpy()
-        timeline = in_time(clock, rows.files, labels, contents, rows.where)
-        if len(bad) > 0:
-            losses.append(f"Dropped {count(len(bad), 'row')} with no time in {name!r}: {rows.places(bad)}.")
-        notes, shared = _ordering_notes(rows, timeline, clock.unit), rows.places(timeline.clashes)
-        if timeline.period is None:
-            problem = f"most rows share their {name!r} with others: {shared}. If they are from several units, give episode"
-            if is_named:
-                raise ValueError(f"{problem}. If the times are only too coarse, give time=False")
-            losses.append(f"Took each row as the next step, though {problem}.")
-        elif len(timeline.clashes) > 0:
-            losses.append(f"Dropped {count(len(timeline.clashes), 'row')} that share a time but differ: {shared}.")
-    if len(timeline.gaps) > 0:
-        losses.append(f"Split at {count(len(timeline.gaps), 'gap')}, before {rows.places(timeline.gaps)}.")
-    return timeline, notes
+def _timeline(rows: Rows, labels: np.ndarray, dates: tuple[bool | None, str | None]) -> Timeline:
+    if "time" not in rows.frame:
+        return as_written(rows, labels)
+    clock = read_clock(rows.frame["time"], *dates, rows.label)
+    if len(bad := np.flatnonzero(np.isnan(clock.times))) > len(labels) / 2:
+        raise ValueError(
+            f"most of column {rows.time_name!r} cannot be read as times, such as {rows.frame['time'][bad[0]]!r} in row "
+            f"{rows.label(bad[0])}. Give date_format, or time=False to take the rows as they stand"
+        )
+    rows.lose("Dropped", bad, f"with no time in {rows.time_name!r}")
+    return in_time(rows, labels, clock)
 
 
-def _ordering_notes(rows: Rows, timeline: Timeline, unit: str) -> list[str]:
-    notes = []
-    if timeline.period is not None and timeline.period > 0:
-        notes.append(f"In the order of {rows.time_name!r}, with a step every {timeline.period:.5g}{unit}.")
-    if len(timeline.repeats) > 0:
-        notes.append(f"Dropped {count(len(timeline.repeats), 'exact repeat')}: {rows.places(timeline.repeats)}.")
-    return notes
+def _fill(rows: Rows, numbers: dict[Any, np.ndarray], missed: np.ndarray, roles: Roles, limit: int) -> np.ndarray:
+    """Interpolate short holes within episodes, in place, and return the flags of the rows that start anew."""
+    flags = [numbers[name][:, 0] == 1 for name in listed(roles.terminated) + listed(roles.truncated)]
+    is_start = np.logical_or.reduce([missed > limit, *(np.roll(flag, 1) for flag in flags)])
+    places = np.cumsum(np.where(is_start, 0, missed).astype(int) + 1) - 1
+    starts, n_made = np.isin(np.arange(places[-1] + 1), places[is_start]), 0
+    for name, given in numbers.items():
+        column = pd.DataFrame(given, places).reindex(range(len(starts)))
+        known = (0 * column).add(column.index, axis=0).groupby(starts.cumsum())
+        # Actions and whole numbers hold their last value.
+        is_held = name in listed(roles.actions) or not np.nansum(given % 1)
+        filled = (column.ffill() if is_held else column.interpolate()).where(known.bfill() - known.ffill() <= limit + 1)
+        numbers[name], n_made = filled.to_numpy(), n_made + (filled.count() - column.count()).sum()
+    rows.notes.append(
+        f"Filled in {count(n_made, 'value')}, in place of splitting where at most {count(limit, 'row')} lack them."
+    )
+    return starts
 
 
 def _has_nan(batch: Batch) -> np.ndarray:
     return np.logical_or.reduce([np.isnan(part).any(1) for part in parts(batch).values()])
 
 
-def _steps(rows: Rows, roles: Roles, timeline: Timeline) -> dict[str, Any]:
+def _steps(numbers: dict[Any, np.ndarray], starts: np.ndarray, roles: Roles) -> dict[str, Any]:
     def stacked(columns: Any) -> np.ndarray:
-        return np.hstack([rows.numbers[name] for name in listed(columns)])[timeline.order]
+        return np.hstack([numbers[name] for name in listed(columns)])
 
     seen = map_parts(stacked, roles.observations)
     given = {name: stacked(getattr(roles, name)) for name in Roles._fields[2:] if listed(getattr(roles, name))}
     if wide := [name for name in given.keys() - {"actions"} if given[name].shape[1] > 1]:
         raise ValueError(f"{wide[0]} must be one number for each row, but has {given[wide[0]].shape[1]}")
-    no_flags = np.zeros((len(timeline.order), 1))
+    no_flags = np.zeros((len(starts), 1))
     terminations, truncations = (given.get(name, no_flags)[:, 0] == 1 for name in ("terminated", "truncated"))
-    ends = terminations | truncations | np.append(timeline.starts[1:], True)
+    ends = terminations | truncations | np.append(starts[1:], True)
     is_unseen, is_unusable = _has_nan(seen), _has_nan(given | {"": no_flags})
     fields: dict[str, Any] = {"actions": given.get("actions"), "rewards": given["reward"][:, 0] if "reward" in given else None}
     fields = {name: value if value is None else value.astype(np.float32) for name, value in fields.items()}

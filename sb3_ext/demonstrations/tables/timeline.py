@@ -1,35 +1,31 @@
 """Puts rows in the order of time, and finds where one does not follow from the last."""
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from sb3_ext.demonstrations.splitting import count
+from sb3_ext.demonstrations.tables.sources import MAX_UNITS, Rows
 from sb3_ext.demonstrations.tables.timestamps import Clock
 
-# As shares of the period: how far jitter may move one step, and the mean of ``WINDOW`` steps.
+# As shares of the period: how far jitter may move one step, and nearly all of ``WINDOW`` steps.
 JITTER, DRIFT, WINDOW = 0.5, 0.15, 20
-NO_ROWS = np.zeros(0, int)
+# Whether units take turns is judged from this many rows.
+LEAST_ROWS, MOST_ROWS = 20, 5000
+_UNITS = "If they are from several units, give episode"
 
 
 class Timeline(NamedTuple):
-    """Rows are given by their positions as they were read.
-
-    :param order: The rows that stay, oldest first.
-    :param starts: For each of those: it does not follow from the one before.
-    :param gaps: The rows that start anew only because time is missing before them.
-    :param clashes: Rows that share their time with another that has other values.
-    :param period: None if the times do not tell the steps apart, or there are none.
+    """
+    :param order: The positions of the rows that stay, oldest first.
+    :param missed: For each of those, the samples that are missing before it. It is infinite where another run starts.
+    :param is_gap: For each: it starts anew only because samples are missing.
     """
 
     order: np.ndarray
-    starts: np.ndarray
-    gaps: np.ndarray = NO_ROWS
-    repeats: np.ndarray = NO_ROWS
-    clashes: np.ndarray = NO_ROWS
-    period: float | None = None
+    missed: np.ndarray
+    is_gap: np.ndarray
 
 
 def _changes(*columns: np.ndarray) -> np.ndarray:
@@ -40,51 +36,61 @@ def _duplicated(*columns: np.ndarray, keep: str | bool = "first") -> np.ndarray:
     return pd.DataFrame(dict(enumerate(columns))).duplicated(keep=keep).to_numpy()
 
 
-def as_written(files: np.ndarray, labels: np.ndarray, jumps: np.ndarray, where: Callable[[int], str]) -> Timeline:
+def as_written(rows: Rows, labels: np.ndarray) -> Timeline:
     """For a table without times."""
+    files, jumps = rows.frame["file"].to_numpy(), rows.frame["jump"].to_numpy()
     starts = _changes(files, labels)
     if (is_back := starts & _duplicated(files, labels)).any():
         raise ValueError(
-            f"{where(is_back.argmax())} goes back to an earlier episode. Without a column of times, each episode's rows "
-            "must stand together"
+            f"row {rows.label(is_back.argmax())} goes back to an earlier episode. Without a column of times, each episode's "
+            "rows must stand together"
         )
-    return Timeline(np.arange(len(files)), starts | jumps, np.flatnonzero(jumps & ~starts))
+    return Timeline(np.arange(len(files)), np.where(starts | jumps, np.inf, 0), jumps & ~starts)
 
 
-def in_time(
-    clock: Clock, files: np.ndarray, labels: np.ndarray, contents: np.ndarray, where: Callable[[int], str]
-) -> Timeline:
-    """All arrays are (rows,). ``contents`` is equal for rows with equal values."""
-    rows = np.flatnonzero(np.isfinite(clock.times))
-    if np.sign(np.diff(clock.times[rows])).sum() < 0:
-        rows = rows[np.lexsort((-rows, files[rows]))]
-    times, labels, contents = clock.times[rows], labels[rows], contents[rows]
-    runs = pd.factorize(files[rows] * (labels.max() + 1) + labels)[0]
+def in_time(rows: Rows, labels: np.ndarray, clock: Clock) -> Timeline:
+    kept, files = np.flatnonzero(np.isfinite(clock.times)), rows.frame["file"].to_numpy()
+    if np.sign(np.diff(clock.times[kept])).sum() < 0:
+        kept = kept[np.lexsort((-kept, files[kept]))]
+    columns = pd.DataFrame(dict(enumerate(column for part in rows.numbers.values() for column in part.T)), copy=False)
+    times, labels, contents = (
+        clock.times[kept],
+        labels[kept],
+        pd.util.hash_pandas_object(columns, index=False).to_numpy()[kept],
+    )
+    runs = pd.factorize(files[kept] * (labels.max() + 1) + labels)[0]
     if not clock.is_absolute:
         runs = _with_restarts(runs, times, contents)
-    is_repeat = _duplicated(labels if clock.is_absolute else runs, times, contents)
-    is_clash = np.zeros(len(rows), bool)
-    is_clash[~is_repeat] = _duplicated(runs[~is_repeat], times[~is_repeat], keep=False)
-    if is_clash.sum() > 0.5 * (~is_repeat).sum():
-        elapsed = np.diff(times)
-        tick = np.median(elapsed[elapsed > 0]) if (elapsed > 0).any() else 0
-        is_gap = np.append(False, (elapsed < 0) | (elapsed > (1 + JITTER) * tick))
-        is_new = _changes(runs) | np.append(False, np.abs(np.diff(rows)) > 1)
-        return Timeline(rows, is_new | is_gap, rows[is_gap & ~is_new], clashes=rows[is_clash])
-
-    order = np.flatnonzero(~is_repeat & ~is_clash)
+    order = np.flatnonzero(~(is_repeat := _duplicated(labels if clock.is_absolute else runs, times, contents)))
+    is_clash = _duplicated(runs[order], times[order], keep=False)
+    clashes, order = kept[order[is_clash]], order[~is_clash]
     ranks = pd.Series(times[order]).groupby(runs[order]).transform("min").to_numpy() if clock.is_absolute else runs[order]
-    order = order[np.lexsort((times[order], runs[order], ranks))]
-    elapsed, is_within = np.diff(times[order]), ~_changes(runs[order])[1:]
-    follows, period = np.zeros(len(elapsed), bool), math.nan
-    if is_within.any():
-        period, later = float(np.quantile(elapsed[is_within], 0.5, method="lower")), rows[order[1:]][is_within]
+    order = order[np.lexsort((runs[order], ranks))]
+    by_time = np.lexsort((times[order], pd.factorize(runs[order])[0]))
+    # In a table that is nearly in order, sorting weaves together the rows of series that overlap.
+    is_woven = (np.diff(by_time, prepend=-1) != 1) & (len(order) >= LEAST_ROWS and (np.diff(times[order]) > 0).mean() > 0.9)
+    if 2 * is_woven.sum() > len(order):
+        raise ValueError(f"it holds one series of rows after another, for the same times. {_UNITS}")
+    order = order[by_time]
+    elapsed, is_within = np.diff(times[order], prepend=np.nan), np.diff(runs[order], prepend=-1) == 0
+    missed, is_crowded = np.full(len(order), np.inf), np.zeros(len(order), bool)
+    if len(clashes) <= len(order) and (is_plain := is_within & ~is_woven).any():
+        period = _one_period(elapsed[is_plain], clock.unit, rows, kept[order[is_plain]])
+        rows.notes.append(f"In the order of {rows.time_name!r}, with a step every {period:.5g}{clock.unit}.")
         # One file may go on where another stops.
-        follows = ~_changes(labels[order])[1:] & (np.abs(elapsed / period - 1) <= JITTER)
-        follows[is_within] = is_regular(elapsed[is_within] / period)
-        _require_one_period(elapsed[is_within], follows[is_within], clock.unit, lambda step: where(later[step]))
-    gaps = rows[order[1:]][is_within & ~follows]
-    return Timeline(rows[order], np.append(True, ~follows), gaps, rows[is_repeat], rows[is_clash], period)
+        missed[~_changes(labels[order]) & (np.abs(elapsed / period - 1) <= JITTER)] = 0
+        missed[is_within] = missed_samples(elapsed[is_within] / period)
+        is_crowded = (missed < 0) | np.roll(missed < 0, -1)
+        missed[np.roll(is_crowded, 1)] = np.inf
+    if len(clashes := np.append(clashes, kept[order[is_crowded]])) > (~is_crowded).sum():
+        raise ValueError(
+            f"most rows share their {rows.time_name!r} with others: {rows.places(clashes)}. {_UNITS}. If the times are only "
+            "too coarse, give time=False"
+        )
+    if is_repeat.any():
+        rows.notes.append(f"Dropped {count(is_repeat.sum(), 'exact repeat')}: {rows.places(kept[is_repeat])}.")
+    rows.lose("Dropped", clashes, "that share a time but differ")
+    return Timeline(kept[order[~is_crowded]], missed[~is_crowded], (is_within & (missed > 0))[~is_crowded])
 
 
 def _with_restarts(runs: np.ndarray, times: np.ndarray, contents: np.ndarray) -> np.ndarray:
@@ -103,53 +109,55 @@ def _with_restarts(runs: np.ndarray, times: np.ndarray, contents: np.ndarray) ->
     return (np.cumsum(is_new | restarts) - 1)[np.argsort(order)]
 
 
-def is_regular(lengths: np.ndarray) -> np.ndarray:
-    """Flags of the steps, given in periods, that took one period up to jitter.
+def missed_samples(lengths: np.ndarray) -> np.ndarray:
+    """For steps that are given in periods. It is -1 for one that is too short, as where two series overlap.
 
-    A late stamp makes one step long and the next one short. After a missing row, the stamps stay late: the three
-    after the step are compared with the three before it.
+    A late stamp makes one step long and the next one short. After a missing row, the stamps stay late, and after an extra
+    one they stay early: the three after the step are compared with the three before it.
     """
     around = np.convolve(lengths - 1, np.array([1, 2, 3, 2, 1]) / 3)[2:-2]
-    return (np.abs(lengths - 1) <= JITTER) | ((np.abs(around) <= JITTER) & (lengths < 1.9))
+    is_regular = (np.abs(lengths - 1) <= JITTER) | ((np.abs(around) <= JITTER) & (lengths < 1.9))
+    is_short = (lengths < 0.75) & (~is_regular | (around < -0.75))
+    return np.select([is_short, is_regular], [-1, 0], np.round(lengths) - 1)
 
 
-def _require_one_period(elapsed: np.ndarray, is_usual: np.ndarray, unit: str, where: Callable[[int], str]) -> None:
-    change = _other_period(elapsed, is_usual)
-    if change is None and (drift := _drifted_period(elapsed[is_usual])) is not None:
-        change = int(np.flatnonzero(is_usual)[drift])
-    if change is not None:
+def _one_period(elapsed: np.ndarray, unit: str, rows: Rows, later: np.ndarray) -> float:
+    """:param later: The row that each step leads to."""
+    period, window = float(np.quantile(elapsed, 0.5, method="lower")), max(min(WINDOW, len(elapsed) // 3), 5)
+    sides = np.sign(elapsed - period) * (np.abs(elapsed / period - 1) > DRIFT)
+    # Lost rows and jitter make single steps odd. Another period makes nearly all of them so, and in the same direction.
+    is_off = pd.Series(sides).rolling(window).mean().abs().to_numpy()[window - 1 :] > 0.85
+    if is_off.any():
+        start = is_off.argmax()
+        change = start + np.argmax(sides[start:] != 0) or np.argmax(sides == 0)
         before, after = (np.median(some) for some in (elapsed[max(change - 5, 0) : change], elapsed[change : change + 5]))
         raise ValueError(
-            f"the sampling period changes from {before:.5g}{unit} to {after:.5g}{unit} at {where(change)}. A step must "
-            "always take the same time: resample the rows, or keep those of one period"
+            f"the sampling period changes from {before:.5g}{unit} to {after:.5g}{unit} at row {rows.label(later[change])}. "
+            "A step must always take the same time: resample the rows, or keep those of one period"
         )
-    is_even = np.abs(elapsed / np.quantile(elapsed, 0.5, method="lower") - 1) <= JITTER
-    if is_even.mean() < 0.5:
+    if (is_even := np.abs(elapsed / period - 1) <= JITTER).mean() < 0.5:
         raise ValueError(
-            f"the rows are not evenly spaced in time, from {where(int(is_even.argmin()))} on. Resample them to one period, "
-            "or give time=False to take each as one step"
+            f"the rows are not evenly spaced in time, from row {rows.label(later[is_even.argmin()])} on. Resample them to "
+            f"one period, or give time=False to take each as one step. {_UNITS}"
         )
+    return period
 
 
-def _other_period(elapsed: np.ndarray, is_usual: np.ndarray) -> int | None:
-    """The first step of another period. That shows as more odd steps of one length in a row than lost rows would give."""
-    goes_on = np.append(False, ~is_usual[1:] & ~is_usual[:-1] & (np.abs(np.diff(np.log(elapsed))) < 0.35))
-    firsts = np.flatnonzero(~goes_on)
-    lengths, is_odd = np.diff(firsts, append=len(elapsed)), ~is_usual[firsts]
-    chance = max(is_odd.sum(), 1) / (len(firsts) + 1)
-    is_long = is_odd & (lengths >= 3) & (len(elapsed) * chance ** lengths.astype(float) < 1e-2)
-    if not is_long.any():
-        return None
-    return int(firsts[is_long.argmax()] or lengths[0])
+def refuse_turns(rows: Rows, timeline: Timeline, seen: np.ndarray) -> None:
+    """Units that take turns show by a label that recurs evenly, with readings nearer to its own last than to the last row's.
 
-
-def _drifted_period(elapsed: np.ndarray) -> int | None:
-    """The same for a change so small that each single step could be jitter."""
-    if (window := min(WINDOW, len(elapsed) // 2)) < 5:
-        return None
-    means = np.convolve(elapsed, np.ones(window) / window, "valid")
-    limit = max(DRIFT * means[0], 8 * np.abs(np.diff(elapsed)).mean() / math.sqrt(window))
-    if not (is_off := np.abs(means - means[0]) > limit).any():
-        return None
-    first = max(int(is_off.argmax()), 1)
-    return first + int((np.abs(elapsed[first : first + window] - means[0]) > limit).argmax())
+    :param seen: The observations, in the timeline's order.
+    """
+    frame, is_step = pd.DataFrame(seen[:MOST_ROWS]), timeline.missed[:MOST_ROWS] == 0
+    candidates = {f"give episode={name!r}": cells.reindex(timeline.order[:MOST_ROWS]) for name, cells in rows.others.items()}
+    since_gap = frame.groupby(timeline.is_gap[:MOST_ROWS].cumsum()).cumcount()
+    candidates["add a column that names the unit, and give it as episode"] = since_gap
+    for advice, cells in candidates.items() if len(frame) >= LEAST_ROWS else ():
+        labels = pd.factorize(cells.astype(str))[0]
+        lags = frame.index.to_series().groupby(labels).diff().dropna()
+        if len(lags) > 0 and 2 <= (lag := lags.median()) <= MAX_UNITS and (lags == lag).mean() > 0.7:
+            own, any_other = frame.groupby(labels).diff().abs().median(), frame.diff()[is_step].abs().median()
+            if (own < any_other / 2).sum() > (any_other > 0).sum() / 2:
+                raise ValueError(
+                    f"its rows seem to come from {lag:g} units in turn, so that none follows from the last: {advice}"
+                )

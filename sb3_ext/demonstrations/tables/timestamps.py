@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +17,18 @@ _DATES = (
     r"\d\d?\.\d\d?\.(\d{4}|\d\d )",
     r"\d\d?\W{0,2}[A-Za-z]{3,9}\W\d\d",
     r"[A-Za-z]{3,9}  ?\d\d?,? (\d{4}|\d\d:)",
+    r"\d\d/\d\d +\d\d?:",
 )
 _HAS_DATE = re.compile(rf"([A-Za-z]+,? )?({'|'.join(_DATES)})")
 _CLOCK = re.compile(r"\d+:\d\d(:\d\d([.,]\d+)?)?( ?[AaPp][Mm])?$")
 _OTHER_STAMP = re.compile(r"\d{8}T\d|.*\d:\d\d")
-_ZONE_NAME = r" [A-Z]{2,3}T$"
-_DAY_AND_MONTH = r"^\D*(\d\d?)([-/.])(\d\d?)[-/.]\d\d"
-_MINUTES = re.compile(r":(\d\d)(?::(\d\d(?:[.,]\d+)?))?")
 _NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?$")
+# What stands before the time of day, its hours, minutes, seconds and half of the day, and what stands after it.
+_PARTS = r"^(.*?)(?:T?(\d+):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?i:([ap])m)?(.*))?$"
+_NO_YEAR = r"^(\d\d?[-/.]\d\d?|[A-Za-z]{3} +\d\d?)\.?$"
+_DAY_AND_MONTH = r"^\D*(\d\d?)([-/.])(\d\d?)[-/. ]\d\d"
+# pandas refuses most names of zones, and turns round the sign in GMT+2. Only the change to summer time matters.
+_ZONE, _SUMMER = r"(?:GMT|UTC)(?=[+-])|\(.*\)|\b(?:[A-Z]{2,3}T|MES?Z)$", r"\b(?:[A-Z]{1,2}DT|[CEW]EST|BST|MESZ)$"
 # Larger numbers count from 1970, and not from the start of a run.
 EPOCH_TIMES = 1e9
 DAY = 86_400
@@ -47,21 +51,19 @@ def _mostly(pattern: re.Pattern, cells: pd.Series) -> bool:
     return 2 * sum(bool(pattern.match(text)) for text in some) > len(some)
 
 
-def obvious_time_columns(header: Sequence[Any], sample: pd.DataFrame, taken: set[int]) -> list[int]:
+def obvious_time_columns(sample: pd.DataFrame, taken: set[int]) -> list[int]:
     """The position of the finest column of dates or times, or those of a date and a time of day."""
     dates, clocks, counters = [], [], []
-    for column, (_, cells) in enumerate(sample.items()):
-        is_named = bool(_NAME.fullmatch(plain(header[column])))
+    for column, (name, cells) in enumerate(sample.items()):
+        is_named = bool(_NAME.fullmatch(plain(name)))
         if column in taken or (cells.dtype.kind in "biuf" and not is_named):
             continue
-        if cells.dtype.kind == "M" or _mostly(_HAS_DATE, cells):
-            dates.append((cells.nunique(), is_named, -column))
-        elif cells.dtype.kind == "m" or _mostly(_CLOCK, cells):
+        if cells.dtype.kind == "m" or _mostly(_CLOCK, cells):
             clocks += [(is_named, -column)] if is_named or column <= 1 else []
+        elif cells.dtype.kind == "M" or _mostly(_HAS_DATE, cells) or (is_named and _mostly(_OTHER_STAMP, cells)):
+            dates.append((cells.nunique(), is_named, -column))
         elif is_named and _mostly(_NUMBER, cells) and _counts_time(_numbers(cells)):
             counters.append(column)
-        elif is_named and _mostly(_OTHER_STAMP, cells):
-            dates.append((cells.nunique(), is_named, -column))
     date, clock = [-max(found)[-1] if found else None for found in (dates, clocks)]
     if date is None:
         return counters[:1] if clock is None else [clock]
@@ -89,74 +91,69 @@ def _numbers(cells: pd.Series) -> np.ndarray:
 
 
 def _seconds(times: Any) -> np.ndarray:
-    origin = pd.Timedelta(0) if times.dtype.kind == "m" else pd.Timestamp(0, tz=getattr(times.dtype, "tz", None))
-    return ((times - origin) / pd.Timedelta(seconds=1)).to_numpy(float, copy=True, na_value=np.nan)
+    if times.dtype.kind == "M":
+        times = pd.DatetimeIndex(pd.to_datetime(times, utc=True)) - pd.Timestamp(0, unit="s", tz="UTC")
+    return np.array(pd.TimedeltaIndex(times) / pd.Timedelta(seconds=1))
 
 
-def read_clock(cells: pd.Series, dayfirst: bool | None, is_named: bool, where: Callable[[int], str]) -> Clock:
-    """
-    :param is_named: The user chose the column. If not, a date may be ambiguous as long as both readings give the same steps.
-    :param where: Names a row by its position.
-    """
+def _parsed(text: pd.Series, **options: Any) -> np.ndarray:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _seconds(pd.to_datetime(text, utc=True, errors="coerce", **options))
+
+
+def read_clock(cells: pd.Series, dayfirst: bool | None, date_format: str | None, label: Callable[[int], str]) -> Clock:
+    """:param label: Names a row by its position."""
     if cells.dtype.kind in "mM":
         return Clock(_seconds(cells), cells.dtype.kind == "M")
+    text = cells if cells.dtype.kind in "iuf" and not date_format else cells.astype(str).str.strip().where(cells.notna())
+    if date_format:
+        return Clock(_parsed(text, format=date_format), True)
     if cells.dtype.kind in "iuf" or _mostly(_NUMBER, cells):
         numbers = _numbers(cells)
         return Clock(numbers, bool((numbers > EPOCH_TIMES).mean() > 0.5), "")
-    text = cells.astype(str).str.strip().where(cells.notna())
-    times = _seconds(
-        pd.to_datetime(text.where(text.str.match(r"\d{4}-|\d{8}T", na=False)), format="ISO8601", utc=True, errors="coerce")
-    )
-    if len(rest := np.flatnonzero(np.isnan(times) & cells.notna().to_numpy())) > 0:
-        times[rest] = _written_out(text.iloc[rest], dayfirst, is_named, lambda row: where(rest[row]))
-    if not _mostly(_CLOCK, text):
+    times = _parsed(text.where(text.str.match(r"\d{4}-|\d{8}T", na=False)), format="ISO8601")
+    if len(rest := text[np.isnan(times)].dropna()) == 0:
         return Clock(times, True)
-    is_known = np.isfinite(times)
-    times[is_known] = np.unwrap(times[is_known], period=DAY)
+    # Reading any other notation is slow, and pandas has no hour 24. So it reads each day once, and the time of day is added.
+    before, hours, minutes, seconds, half, after = (part for _, part in rest.str.extract(_PARTS).items())
+    codes, days = pd.factorize(before.str.strip() + "\n" + after.fillna("").str.strip())
+    day, zone = (part for _, part in pd.Series(days).str.partition("\n")[[0, 2]].items())
+    has_no_year = day.str.match(_NO_YEAR) & ~zone.str.match(r"(.* )?\d{4}")
+    n_days = 366 if day[has_no_year].str.contains(r"^0?2\D29|^29\D0?2|Feb +29").any() else 365
+    day = day.mask(has_no_year, day.str.replace(_NO_YEAR, rf"\1 {2000 if n_days == 366 else 2001}", regex=True))
+    # A lone word or number, such as "May" or "now", is no time.
+    day = day.where(day.str.contains(r"\d\W|\W\d|^\d{8}$"))
+    day = day.mask(_mostly(_CLOCK, text) & pd.Series(days).str.startswith("\n"), "1970-01-01")
+    in_hours = np.where(half.isna(), _numbers(hours), _numbers(hours) % 12 + 12 * half.isin(["p", "P"]))
+    within = np.nansum([3600 * in_hours, 60 * _numbers(minutes), _numbers(seconds)], 0)
+    stamps = day + " 00:00 " + zone.str.replace(_ZONE, "", regex=True)
+    firsts = rest.iloc[np.unique(codes, return_index=True)[1]]
+    midnights = _midnights(
+        stamps, dayfirst, lambda code: f"row {label(firsts.index[code])} has the date {firsts.iloc[code]!r}"
+    )
+    times[rest.index] = (midnights - 3600 * zone.str.contains(_SUMMER).to_numpy(bool))[codes] + within
+    if not (cycle := DAY if _mostly(_CLOCK, text) else n_days * DAY * (has_no_year[codes].mean() > 0.5)):
+        return Clock(times, True)
+    if np.nanmax(in_hours, initial=0) <= 24:
+        times[np.isfinite(times)] = np.unwrap(times[np.isfinite(times)], period=cycle)
     return Clock(times, False)
 
 
-def _written_out(text: pd.Series, dayfirst: bool | None, is_named: bool, where: Callable[[int], str]) -> np.ndarray:
-    """Dates in any notation. Reading one is slow, so that is done once for each hour, and the rest is added."""
-    unique: dict[str, int] = {}
-
-    def split(cell: str) -> tuple[int, float]:
-        if (found := _MINUTES.search(cell)) is None:
-            return unique.setdefault(cell, len(unique)), 0
-        hour = f"{cell[: found.start()]}:00{cell[found.end() :]}"
-        return unique.setdefault(hour, len(unique)), 60 * int(found[1]) + float((found[2] or "0").replace(",", "."))
-
-    codes, within_hour = np.fromiter(map(split, text.tolist()), np.dtype((float, 2)), len(text)).T
-    codes, hours = codes.astype(int), pd.Series(list(unique))
-    # A lone word or number, such as "May" or "now", is no time.
-    hours = hours.where(hours.str.contains(r"\d\W|\W\d"))
-    # pandas refuses names such as CET. Without them, these are local times.
-    hours = hours.str.replace(_ZONE_NAME, "", regex=True)
-    first, mark, second = (column for _, column in hours.str.extract(_DAY_AND_MONTH).items())
-
-    def read(is_dayfirst: bool) -> np.ndarray:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # Told that the day comes first, pandas would put it before the month even after a leading year.
-            kinds = ((hours.where(first.notna()), is_dayfirst), (hours.where(first.isna()), False))
-            readings = [pd.to_datetime(some, format="mixed", dayfirst=day, utc=True, errors="coerce") for some, day in kinds]
-        return np.fmax(*map(_seconds, readings))[codes] + within_hour
-
-    needs = {True: (_numbers(first) > 12)[codes], False: (_numbers(second) > 12)[codes]}
-    if dayfirst is None and (needs[True].any() or needs[False].any() or first.isna().all() or (mark == ".").any()):
+def _midnights(stamps: pd.Series, dayfirst: bool | None, quote: Callable[[Any], str]) -> np.ndarray:
+    first, mark, second = (column for _, column in stamps.str.extract(_DAY_AND_MONTH).items())
+    needs = {True: _numbers(first) > 12, False: _numbers(second) > 12}
+    if dayfirst is None and (needs[True].any() or needs[False].any() or (mark == ".").any()):
         dayfirst = not needs[False].any()
-    if dayfirst is None:
-        times, other = read(True), read(False)
-        differs = np.nan_to_num(times - other) != 0
-        if differs.any() and (is_named or np.nanmax(times - other) > np.nanmin(times - other) + 1):
-            raise ValueError(
-                f"{where(differs.argmax())} has the date {text.iloc[differs.argmax()]!r}, which may begin with the day or "
-                "with the month. Give dayfirst=True or dayfirst=False"
-            )
-        return times
-    if needs[not dayfirst].any():
-        row, part = needs[not dayfirst].argmax(), "day" if dayfirst else "month"
-        raise ValueError(
-            f"{where(row)} has the date {text.iloc[row]!r}, but the dates are read with the {part} first (dayfirst)"
-        )
-    return read(dayfirst)
+    # Within one day, both readings give the same steps.
+    if (
+        dayfirst is None
+        and (differs := np.abs(_numbers(first) - _numbers(second)) > 0).any()
+        and (first + mark + second).nunique() > 1
+    ):
+        raise ValueError(f"{quote(differs.argmax())}, which may begin with the day or the month. Give dayfirst=True or False")
+    if dayfirst is not None and needs[not dayfirst].any():
+        part = "day" if dayfirst else "month"
+        raise ValueError(f"{quote(needs[not dayfirst].argmax())}, but the dates are read with the {part} first (dayfirst)")
+    # Told that the day comes first, pandas would put it before the month even after a leading year.
+    return np.where(first.isna(), _parsed(stamps, format="mixed"), _parsed(stamps, format="mixed", dayfirst=bool(dayfirst)))
