@@ -64,6 +64,9 @@ FORMS = {
     "no year": lambda frame: written(frame, " %m/%d  %H:%M:%S"),
     "a system log's": lambda frame: written(frame, "%b %d %H:%M:%S"),
     "Arrow": lambda frame: frame.assign(stamp=frame.stamp.dt.tz_localize("CET")).convert_dtypes(dtype_backend="pyarrow"),
+    "a region": lambda frame: written(frame, "%Y-%m-%d_%H:%M:%S:000 Europe/Berlin"),
+    "elapsed, as pandas writes it": lambda frame: saved(frame.assign(stamp=frame.stamp - frame.stamp.min())),
+    "time first": lambda frame: saved(frame.assign(time=frame.stamp.dt.strftime("%H:%M %d.%m.%Y")).drop(columns="stamp")),
     "time of day": lambda frame: written(frame, "%H:%M:%S"),
     "date and time": lambda frame: saved(frame.assign(stamp=frame.stamp.dt.date, Time=frame.stamp.dt.time)),
     "since 1970": lambda frame: saved(frame.assign(timestamp=1000 * seconds(frame)).drop(columns="stamp")),
@@ -217,6 +220,14 @@ def test_units_that_are_polled_in_turn(n_units, delay, layout):
     with pytest.raises(ValueError, match="episode"):
         read(frame.drop(columns={"no label": "unit", "no time": "stamp"}.get(layout, [])))
     assert episodes(read(frame, episode="unit")) == [[100 * n, 100 * n + 39] for n in range(n_units)]
+
+
+def test_units_with_periods_of_their_own_and_the_first_week_of_energyplus():
+    frame = pd.concat([log(range(90)).assign(unit=1), log(range(500, 560), times=0.1 + 1.5 * np.arange(60)).assign(unit=2)])
+    with pytest.raises(ValueError, match="give episode='unit'"):
+        read(frame.sort_values("stamp"))
+    stamps = [f" 01/{hour // 24 + 1:02}  {hour % 24 + 1:02}:00:00" for hour in range(168)]
+    assert episodes(read(log(range(168)).assign(stamp=stamps))) == [[0, 167]]
 
 
 def test_a_column_that_only_cycles_is_no_unit():

@@ -164,7 +164,9 @@ def _jumps(table: pd.DataFrame) -> np.ndarray:
 
 
 def _may_be_units(cells: pd.Series) -> bool:
-    return cells.dtype.kind in "iuO" and 2 <= cells.astype(str).nunique() <= MAX_UNITS
+    """More different numbers than ``MAX_UNITS`` are rather a counter, or the hour of the day."""
+    most = {"i": MAX_UNITS, "u": MAX_UNITS, "O": SAMPLE_ROWS // 2}.get(cells.dtype.kind)
+    return most is not None and 2 <= cells.astype(str).nunique() <= most
 
 
 def _refuse_long(table: pd.DataFrame, names: Sequence[Any]) -> None:

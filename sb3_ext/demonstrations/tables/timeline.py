@@ -144,20 +144,19 @@ def _one_period(elapsed: np.ndarray, unit: str, rows: Rows, later: np.ndarray) -
 
 
 def refuse_turns(rows: Rows, timeline: Timeline, seen: np.ndarray) -> None:
-    """Units that take turns show by a label that recurs evenly, with readings nearer to its own last than to the last row's.
+    """Units that take turns show by a label that keeps changing, with readings nearer to its own last than to the last row's.
 
     :param seen: The observations, in the timeline's order.
     """
     frame, is_step = pd.DataFrame(seen[:MOST_ROWS]), timeline.missed[:MOST_ROWS] == 0
     candidates = {f"give episode={name!r}": cells.reindex(timeline.order[:MOST_ROWS]) for name, cells in rows.others.items()}
     since_gap = frame.groupby(timeline.is_gap[:MOST_ROWS].cumsum()).cumcount()
-    candidates["add a column that names the unit, and give it as episode"] = since_gap
+    candidates["add a column that names the unit, and give it as episode"] = since_gap.clip(upper=MAX_UNITS)
     for advice, cells in candidates.items() if len(frame) >= LEAST_ROWS else ():
         labels = pd.factorize(cells.astype(str))[0]
-        lags = frame.index.to_series().groupby(labels).diff().dropna()
-        if len(lags) > 0 and 2 <= (lag := lags.median()) <= MAX_UNITS and (lags == lag).mean() > 0.7:
+        if (lags := frame.index.to_series().groupby(labels).diff().dropna()).gt(1).sum() > len(frame) / 2:
             own, any_other = frame.groupby(labels).diff().abs().median(), frame.diff()[is_step].abs().median()
-            if (own < any_other / 2).sum() > (any_other > 0).sum() / 2:
-                raise ValueError(
-                    f"its rows seem to come from {lag:g} units in turn, so that none follows from the last: {advice}"
-                )
+            # A label that comes at random and fixes the reading is another view of the same state.
+            is_nearer = (own < any_other / 2) & ((own > 0) | ((lags == lags.median()).mean() > 0.7))
+            if is_nearer.sum() > (any_other > 0).sum() / 2:
+                raise ValueError(f"its rows seem to come from several units in turn, so none follows from the last: {advice}")

@@ -21,14 +21,16 @@ _DATES = (
 )
 _HAS_DATE = re.compile(rf"([A-Za-z]+,? )?({'|'.join(_DATES)})")
 _CLOCK = re.compile(r"\d+:\d\d(:\d\d([.,]\d+)?)?( ?[AaPp][Mm])?$")
+_ELAPSED = re.compile(r"\d+ days? \d\d:")
 _OTHER_STAMP = re.compile(r"\d{8}T\d|.*\d:\d\d")
 _NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?$")
 # What stands before the time of day, its hours, minutes, seconds and half of the day, and what stands after it.
-_PARTS = r"^(.*?)(?:T?(\d+):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(?i:([ap])m)?(.*))?$"
-_NO_YEAR = r"^(\d\d?[-/.]\d\d?|[A-Za-z]{3} +\d\d?)\.?$"
-_DAY_AND_MONTH = r"^\D*(\d\d?)([-/.])(\d\d?)[-/. ]\d\d"
+_PARTS = r"^(.*?)(?:[T_]?(\d+):(\d\d)(?::(\d\d(?:[.,:]\d+)?))? ?(?i:([ap])m)?(.*))?$"
+_NO_YEAR = r"^(\d\d?|[A-Za-z]{3})([-/.]| +)(\d\d?)\.? +00:00$"
+_DAY_AND_MONTH = r"^(?:00:00)?\D*(\d\d?)([-/.])(\d\d?)[-/.]\d\d"
 # pandas refuses most names of zones, and turns round the sign in GMT+2. Only the change to summer time matters.
-_ZONE, _SUMMER = r"(?:GMT|UTC)(?=[+-])|\(.*\)|\b(?:[A-Z]{2,3}T|MES?Z)$", r"\b(?:[A-Z]{1,2}DT|[CEW]EST|BST|MESZ)$"
+_ZONE = r"(?:GMT|UTC)(?=[+-])|[(\[].*|\b(?:[A-Z]{2,3}T|MES?Z|[A-Z]\w+/\w+)$"
+_SUMMER = r"\b(?:[A-Z]{1,2}DT|[CEW]EST|BST|MESZ)$"
 # Larger numbers count from 1970, and not from the start of a run.
 EPOCH_TIMES = 1e9
 DAY = 86_400
@@ -58,9 +60,9 @@ def obvious_time_columns(sample: pd.DataFrame, taken: set[int]) -> list[int]:
         is_named = bool(_NAME.fullmatch(plain(name)))
         if column in taken or (cells.dtype.kind in "biuf" and not is_named):
             continue
-        if cells.dtype.kind == "m" or _mostly(_CLOCK, cells):
+        if _mostly(_CLOCK, cells):
             clocks += [(is_named, -column)] if is_named or column <= 1 else []
-        elif cells.dtype.kind == "M" or _mostly(_HAS_DATE, cells) or (is_named and _mostly(_OTHER_STAMP, cells)):
+        elif cells.dtype.kind in "mM" or _mostly(_HAS_DATE, cells) or (is_named and _mostly(_OTHER_STAMP, cells)):
             dates.append((cells.nunique(), is_named, -column))
         elif is_named and _mostly(_NUMBER, cells) and _counts_time(_numbers(cells)):
             counters.append(column)
@@ -70,7 +72,7 @@ def obvious_time_columns(sample: pd.DataFrame, taken: set[int]) -> list[int]:
     days = sample.iloc[:, date].dropna()
     if days.astype(str).str.contains(r":|\dT\d").any():
         return [date]
-    if clock is not None and sample.iloc[:, clock].dtype.kind != "m":
+    if clock is not None:
         return [date, clock]
     return counters[:1] or [date]
 
@@ -104,6 +106,8 @@ def _parsed(text: pd.Series, **options: Any) -> np.ndarray:
 
 def read_clock(cells: pd.Series, dayfirst: bool | None, date_format: str | None, label: Callable[[int], str]) -> Clock:
     """:param label: Names a row by its position."""
+    if _mostly(_ELAPSED, cells):
+        cells = pd.to_timedelta(cells, errors="coerce")
     if cells.dtype.kind in "mM":
         return Clock(_seconds(cells), cells.dtype.kind == "M")
     text = cells if cells.dtype.kind in "iuf" and not date_format else cells.astype(str).str.strip().where(cells.notna())
@@ -115,25 +119,26 @@ def read_clock(cells: pd.Series, dayfirst: bool | None, date_format: str | None,
     times = _parsed(text.where(text.str.match(r"\d{4}-|\d{8}T", na=False)), format="ISO8601")
     if len(rest := text[np.isnan(times)].dropna()) == 0:
         return Clock(times, True)
+    is_of_day = _mostly(_CLOCK, text)
     # Reading any other notation is slow, and pandas has no hour 24. So it reads each day once, and the time of day is added.
     before, hours, minutes, seconds, half, after = (part for _, part in rest.str.extract(_PARTS).items())
-    codes, days = pd.factorize(before.str.strip() + "\n" + after.fillna("").str.strip())
-    day, zone = (part for _, part in pd.Series(days).str.partition("\n")[[0, 2]].items())
-    has_no_year = day.str.match(_NO_YEAR) & ~zone.str.match(r"(.* )?\d{4}")
-    n_days = 366 if day[has_no_year].str.contains(r"^0?2\D29|^29\D0?2|Feb +29").any() else 365
-    day = day.mask(has_no_year, day.str.replace(_NO_YEAR, rf"\1 {2000 if n_days == 366 else 2001}", regex=True))
+    codes, days = pd.factorize((before + " 00:00 " + after).fillna(before).str.strip())
+    days = pd.Series(days)
+    has_no_year = days.str.match(_NO_YEAR)
+    year, n_days = (2000, 366) if days[has_no_year].str.match(r"0?2\D29|29\D0?2|Feb +29").any() else (2001, 365)
+    stamps = days.str.replace(_NO_YEAR, rf"\1\2\3\g<2>{year}", regex=True).str.replace(_ZONE, "", regex=True)
     # A lone word or number, such as "May" or "now", is no time.
-    day = day.where(day.str.contains(r"\d\W|\W\d|^\d{8}$"))
-    day = day.mask(_mostly(_CLOCK, text) & pd.Series(days).str.startswith("\n"), "1970-01-01")
+    stamps = stamps.where(days.str.contains(r"\d\W|\W\d")).mask(days == "00:00", "1970-01-01" if is_of_day else None)
     in_hours = np.where(half.isna(), _numbers(hours), _numbers(hours) % 12 + 12 * half.isin(["p", "P"]))
-    within = np.nansum([3600 * in_hours, 60 * _numbers(minutes), _numbers(seconds)], 0)
-    stamps = day + " 00:00 " + zone.str.replace(_ZONE, "", regex=True)
+    within = np.nansum([3600 * in_hours, 60 * _numbers(minutes), _numbers(seconds.str.replace(":", "."))], 0)
+    # This is how EnergyPlus writes its dates, with the month first.
+    dayfirst = False if dayfirst is None and before.str.fullmatch(r"\d\d/\d\d  ").all() else dayfirst
     firsts = rest.iloc[np.unique(codes, return_index=True)[1]]
     midnights = _midnights(
         stamps, dayfirst, lambda code: f"row {label(firsts.index[code])} has the date {firsts.iloc[code]!r}"
     )
-    times[rest.index] = (midnights - 3600 * zone.str.contains(_SUMMER).to_numpy(bool))[codes] + within
-    if not (cycle := DAY if _mostly(_CLOCK, text) else n_days * DAY * (has_no_year[codes].mean() > 0.5)):
+    times[rest.index] = (midnights - 3600 * days.str.contains(_SUMMER).to_numpy(bool))[codes] + within
+    if not (cycle := DAY if is_of_day else n_days * DAY * (has_no_year[codes].mean() > 0.5)):
         return Clock(times, True)
     if np.nanmax(in_hours, initial=0) <= 24:
         times[np.isfinite(times)] = np.unwrap(times[np.isfinite(times)], period=cycle)
