@@ -41,9 +41,13 @@ def first_state(policy: Any, n_envs: int) -> tuple[Tensor, ...]:
 def _step_lstm(policy: Any, obs: Any, state: tuple[Tensor, ...]) -> tuple[Tensor, list[Tensor]]:
     """sb3-contrib's own step loops over its batch in Python, which a trace would fix at one size."""
     features = BasePolicy.extract_features(policy, obs, policy.pi_features_extractor)
-    output, following = policy.lstm_actor(features[None], tuple(part.transpose(0, 1).contiguous() for part in state))
-    distribution = policy._get_action_dist_from_latent(policy.mlp_extractor.forward_actor(output[0]))
-    return distribution.get_actions(deterministic=True), [part.transpose(0, 1) for part in following]
+    following = []
+    # Cell by cell, since the exporter of PyTorch 2.11 and earlier gets the shapes of a whole LSTM wrong.
+    for layer, weights in enumerate(policy.lstm_actor.all_weights):
+        following.append(th.lstm_cell(features, [part[:, layer] for part in state], *weights))
+        features = following[-1][0]
+    distribution = policy._get_action_dist_from_latent(policy.mlp_extractor.forward_actor(features))
+    return distribution.get_actions(deterministic=True), [th.stack(part, 1) for part in zip(*following, strict=True)]
 
 
 def _n_masks(policy: Any) -> int:

@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import median_filter
-from scipy.signal import lfilter
+import scipy  # Its parts load on first use, which spares every command of the Zoo a second.
 
-# What stands for 1 / (1 − gamma) where that is larger.
-MAX_HORIZON = 1000
+from sb3_ext.common.reward_unit import fading
+
 # Room for returns that no episode has had yet, as shares of the range of those seen. The best policy's lie above.
 ROOM_BELOW, ROOM_ABOVE = 0.05, 0.2
 # The last steps before a time-out, whose usual reward is taken to go on.
@@ -28,7 +27,7 @@ def discounted_returns(rewards: np.ndarray, ends: np.ndarray, tails: np.ndarray,
     steps = np.arange(len(rewards))[:, None]
     end = np.minimum.accumulate(np.where(ends, steps, len(rewards))[::-1])[::-1]
     # Sums that run on through the ends, from which what lies beyond is then taken out.
-    through = lfilter([1], [1, -gamma], rewards[::-1], axis=0)[::-1]
+    through = scipy.signal.lfilter([1], [1, -gamma], rewards[::-1], axis=0)[::-1]
     beyond = np.concatenate([through[1:], np.zeros_like(through[:1])])
     return through + gamma ** (end - steps + 1) * np.take_along_axis(tails - beyond, end, 0)
 
@@ -44,7 +43,7 @@ def seen_range(rewards: np.ndarray, terminated: np.ndarray, timed_out: np.ndarra
     ends = terminated | timed_out
     ends[-1] = True
     usual = np.where(terminated, 0, horizon * rewards[~terminated].sum() / max((~terminated).sum(), 1))
-    last = median_filter(rewards, (N_LAST_STEPS, 1), origin=(N_LAST_STEPS // 2, 0))
+    last = scipy.ndimage.median_filter(rewards, (N_LAST_STEPS, 1), origin=(N_LAST_STEPS // 2, 0))
     hopeful = np.where(timed_out, np.maximum(horizon * last, usual), usual)
     lowest, highest = (discounted_returns(rewards, ends, tails, gamma) for tails in (usual, hopeful))
     return Range(min(lowest.min(), 0), max(highest.max(), 0))
@@ -57,7 +56,7 @@ def covering_range(
 
     The arrays are (steps, environments), in order of time.
     """
-    horizon = 1 / max(1 - gamma, 1 / MAX_HORIZON)
+    horizon = 1 / fading(gamma)
     seen, possible = seen_range(rewards, terminated, timed_out, gamma, horizon), possible_range(rewards, terminated, horizon)
     span = seen.high - seen.low
     if span == 0:
