@@ -1,6 +1,7 @@
 """Train any algorithm, ours or stock, with the Zoo's flags and folders, so that the run can be resumed."""
 
 import argparse
+import importlib
 import sys
 import traceback
 
@@ -42,14 +43,15 @@ def run(args: argparse.Namespace) -> None:
 
 def _train(flags: list[str], manager: type) -> None:
     import gymnasium
-    from rl_zoo3.train import train
 
-    from sb3_ext.zoo.patches import managing_stock_algorithms
+    from sb3_ext.common.patching import shadowed
+    from sb3_ext.zoo import register
 
-    argv, sys.argv = sys.argv, ["sb3-ext train", *flags]
+    register()
+    train = importlib.import_module("rl_zoo3.train")
     try:
-        with managing_stock_algorithms(manager):
-            train()
+        with shadowed(train, ExperimentManager=manager), shadowed(sys, argv=["sb3-ext train", *flags]):
+            train.train()
     except (SyntaxError, NameError) as error:
         *_, last = traceback.extract_tb(error.__traceback__)
         if "<string>" not in (last.filename, getattr(error, "filename", None)):
@@ -59,5 +61,3 @@ def _train(flags: list[str], manager: type) -> None:
         if isinstance(error, TypeError) and "environment creator" not in str(error):
             raise
         raise ValueError(str(error)) from error
-    finally:
-        sys.argv = argv

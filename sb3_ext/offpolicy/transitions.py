@@ -1,6 +1,6 @@
 """Transitions as flat tensors."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -8,6 +8,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from torch import Tensor
 
 from sb3_ext.common.replay import n_transitions
+from sb3_ext.common.spaces import take
 from sb3_ext.offpolicy.observations import ObservationLayout
 
 
@@ -40,18 +41,14 @@ class RealData:
         """:param indices: A row of the buffer times the number of environments, plus the environment's number."""
         buffer, where = self.buffer, np.divmod(indices, self.buffer.n_envs)
 
-        def observations(stored: Any) -> Tensor:
-            picked = {key: part[where] for key, part in stored.items()} if self.layout.is_dict else stored[where]
-            return self.layout.flatten(picked, self.device)
-
         def tensor(values: np.ndarray) -> Tensor:
             return th.as_tensor(values, dtype=th.float32, device=self.device)
 
         return Transitions(
-            observations(buffer.observations),
+            self.layout.flatten(take(buffer.observations, where), self.device),
             tensor(buffer.actions[where]),
             tensor(buffer.rewards[where]),
-            observations(buffer.next_observations),
+            self.layout.flatten(take(buffer.next_observations, where), self.device),
             tensor(buffer.dones[where] * (1 - buffer.timeouts[where])),
         )
 

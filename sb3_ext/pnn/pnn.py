@@ -119,6 +119,11 @@ class ProgressiveDQN(ExtDQN):
         self.num_timesteps = self._n_updates = self._n_calls = 0
         self._refilling, self._last_obs, self.ep_info_buffer, self.ep_success_buffer = False, None, None, None
 
+    def _present_parameters(self, saved: dict[str, Any]) -> dict[str, Any]:
+        while f"q_net.columns.{self._n_columns}.layers.0.weight" in saved.get("policy", ()):
+            self._start_task()
+        return saved
+
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         if self.n_tasks > self._n_columns:
             self._start_task()

@@ -8,16 +8,12 @@ import glob
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.zoo.names import is_ours
 
-# While ``sb3-ext train`` runs: the manager of every algorithm.
-_common_manager: type | None = None
 # The model that ``enjoy`` or ``record_video`` has picked, by the folder of its run's settings.
 _picked_models: dict[str, str] = {}
 
@@ -41,7 +37,8 @@ def register() -> None:
         HYPERPARAMS_SAMPLER[name] = functools.partial(sample, name)
         # The sampled names are the constructor's own.
         HYPERPARAMS_CONVERTER[name] = lambda sampled_params: dict(sampled_params)
-    utils.get_latest_run_id = _latest_run_id(exp_manager.get_latest_run_id)
+    # ``enjoy`` reads a folder's name as a pattern, and so would find no run in one with brackets.
+    utils.get_latest_run_id = lambda log_path, env_name: exp_manager.get_latest_run_id(glob.escape(log_path), env_name)
     utils.get_model_path = _noting_model(inspect.unwrap(utils.get_model_path))
     rl_zoo3.create_test_env = utils.create_test_env = _with_own_statistics(inspect.unwrap(utils.create_test_env))
     ExperimentManager.__new__ = staticmethod(_new_manager)  # type: ignore[method-assign]
@@ -80,31 +77,12 @@ def _with_own_statistics(original: Any) -> Any:
     return create_test_env
 
 
-def _latest_run_id(original: Callable[[str, Any], int]) -> Any:
-    """``enjoy`` reads a folder's name as a pattern, and so would find no run in one with brackets."""
-    return lambda log_path, env_name: original(glob.escape(log_path), env_name)
-
-
 def _new_manager(cls: type, args: Any = None, algo: str | None = None, *_: Any, **__: Any) -> Any:
     """``ExperimentManager(...)`` gives our subclass for our algorithms. Other people's subclasses stay theirs."""
     from rl_zoo3.exp_manager import ExperimentManager
 
-    if cls is ExperimentManager and (_common_manager or is_ours(algo)):
+    if cls is ExperimentManager and is_ours(algo):
         from sb3_ext.zoo.manager import ResumableManager
 
-        cls = _common_manager or ResumableManager
+        cls = ResumableManager
     return object.__new__(cls)
-
-
-@contextmanager
-def managing_stock_algorithms(manager: type | None = None) -> Iterator[None]:
-    """Within this block, the Zoo's own algorithms get our manager too, or this subclass of it."""
-    from sb3_ext.zoo.manager import ResumableManager
-
-    global _common_manager
-    register()
-    _common_manager = manager or ResumableManager
-    try:
-        yield
-    finally:
-        _common_manager = None

@@ -88,3 +88,10 @@ def test_reversal_wrappers():
     np.testing.assert_array_equal(plain.reset(seed=0)[0][::-1], both.reset(seed=0)[0])
     np.testing.assert_array_equal(plain.step(0)[0][::-1], both.step(1)[0])
     assert ReverseObservation(plain, reverse=False).observation_space == both.observation_space
+
+
+def test_set_parameters_brings_the_columns_along():
+    trained, fresh = tiny("pnn").learn(20), tiny("pnn", seed=1)
+    trained.add_task("CartPole-v1")
+    fresh.set_parameters(trained.learn(20).get_parameters())
+    assert differences(trained, fresh) == [] and (fresh.n_tasks, fresh._n_updates) == (2, trained._n_updates)
