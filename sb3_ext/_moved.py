@@ -10,6 +10,7 @@ from typing import Any
 MOVED = {
     "common.episode_returns": "onpolicy.episode_returns",
     "hmbsac.real_trials": "hmbsac.migrate",
+    "hmbsac.shield": "plants.shield",
     "robotics.statistics": "common.normalization",
 }
 

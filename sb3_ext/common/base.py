@@ -20,7 +20,7 @@ from sb3_ext.common.schedules import make_schedule
 
 __all__ = ["ExtAlgorithm"]
 
-MODEL_FORMAT = 3
+MODEL_FORMAT = 4
 
 
 class ExtAlgorithm(Adjustable, Safeguards):

@@ -80,12 +80,12 @@ def refuse_shifted(owner: object, *given: spaces.Space) -> None:
             raise ValueError(f"{type(owner).__name__} only supports discrete spaces that start at 0, got {space}.")
 
 
-def conform(name: str, value: Any, space: spaces.Space, batched: bool = False) -> Batch:
-    """A user's value as finite arrays of the space's shape and type, or a batch of them. Any other is refused by name."""
+def conform(name: str, value: Any, space: spaces.Space, batched: bool = False, finite: bool = True) -> Batch:
+    """A user's value as arrays of the space's shape and type, or a batch of them. Any other is refused by name."""
     if isinstance(space, spaces.Dict):
         if not isinstance(value, Mapping) or value.keys() != space.keys():
             raise ValueError(f"{name} must be a dict with the keys {', '.join(space.keys())}, got {value!r}")
-        return {key: conform(f"{name}[{key!r}]", value[key], part, batched) for key, part in space.items()}
+        return {key: conform(f"{name}[{key!r}]", value[key], part, batched, finite) for key, part in space.items()}
     assert space.shape is not None
     try:
         array = np.array(value, dtype=np.float64)
@@ -95,7 +95,7 @@ def conform(name: str, value: Any, space: spaces.Space, batched: bool = False) -
     is_scalar = math.prod(space.shape) == 1 and array.size == math.prod(leading)
     if (batched and leading in ((), (0,))) or (array.shape != (*leading, *space.shape) and not is_scalar):
         raise ValueError(f"{name} must have shape {('n', *space.shape) if batched else space.shape}, got {array.shape}")
-    if not (np.abs(array) <= np.finfo(np.float32).max).all():
+    if (finite or np.dtype(space.dtype).kind != "f") and not (np.abs(array) <= np.finfo(np.float32).max).all():
         raise ValueError(f"{name} holds NaN or infinity: {array}")
     if isinstance(space, spaces.Discrete) and not np.isin(array, np.arange(space.n) + space.start).all():
         raise ValueError(f"{name} must be in {space}, got {value!r}")

@@ -92,14 +92,16 @@ def export_onnx(
     """
     onnx, _ = import_extra("onnx", "onnx"), import_extra("onnxscript", "onnx")
     check_wrappers(model)
+    getattr(model, "check_export", lambda: None)()
     inputs = Inputs(model, find_statistics(model, vec_normalize))
     forget_distributions(model.policy)
     policy = copy.deepcopy(model.policy).to("cpu").requires_grad_(False).eval()
     # Tracing leaves its stand-ins for tensors in the policy's distributions, so it gets a copy of its own.
     graph = _trace(Deployed(copy.deepcopy(policy), inputs).eval())
     onnx.helper.set_model_props(graph, {"sb3_ext_format": str(EXPORT_FORMAT), "algorithm": type(model).__name__})
-    # A GPU rounds too coarsely to be compared with.
-    check(content := graph.SerializeToString(), Deployed(policy, inputs), model if model.device.type == "cpu" else policy)
+    # A GPU rounds too coarsely to be compared with, and a model with a check of its own may have a shield.
+    predictor = model if model.device.type == "cpu" and not hasattr(model, "check_export") else policy
+    check(content := graph.SerializeToString(), Deployed(policy, inputs), predictor)
     with atomic_write(Path(path)) as file:
         file.write(content)
     if inputs.n_frames > 1 and all(inputs.spaces[key].contains(np.zeros_like(inputs.spaces[key].low)) for key in inputs.axes):

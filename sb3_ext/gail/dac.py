@@ -28,7 +28,7 @@ from sb3_ext.offpolicy.cloning import clone_actor
 from sb3_ext.offpolicy.compiled_sac import CompiledSAC
 from sb3_ext.offpolicy.observations import Normalizer
 from sb3_ext.offpolicy.transitions import RealData, Transitions
-from sb3_ext.offpolicy.update import Batch, Cloning, Learner, Structure, sac_update
+from sb3_ext.offpolicy.update import Cloning, GaussianAgent, Learner, Rollout, Setting, Structure, sac_update
 
 # Batches that are sampled and rewarded at once. It bounds memory when ``gradient_steps`` is large.
 BATCHES_AT_ONCE = 16
@@ -36,6 +36,13 @@ BATCHES_AT_ONCE = 16
 N_SCALE_SAMPLES, LOGIT_LIMIT = 2048, 10.0
 # The updates that the average of the actor's weights spans.
 AVERAGING_SPAN = 1000
+
+
+def _step(state: tuple, inputs: tuple) -> Tensor:
+    (run, structure, learner, agent, with_actor), (setting, batch, cloning) = state, inputs
+    real = Rollout.of(*batch)
+    noise = th.randn(1 + with_actor, *real.action.shape[1:], device=real.action.device)
+    return run(sac_update, structure, learner, setting, agent, [real], noise, with_actor, cloning)
 
 
 class DAC(Adversarial, CompiledSAC):
@@ -135,7 +142,7 @@ class DAC(Adversarial, CompiledSAC):
         if self.env is not None and any(isinstance(layer, VecFrameStack) for layer in ObservationPipeline(self.env).layers):
             raise ValueError("DAC does not support VecFrameStack. Stack inside the environment, and record it that way.")
         self._raw_observation_space = self.observation_space
-        self._setup_optimizers([self.policy.log_ent_coef])
+        self._setup_optimizers()
         self._build_discriminator()
         self._expert_steps: tuple[Demonstrations, Transitions, Tensor] | None = None
 
@@ -227,8 +234,7 @@ class DAC(Adversarial, CompiledSAC):
             self._update(structure, learner, real, normalize, batch_size, flags[first : first + BATCHES_AT_ONCE], rate)
             for first in range(0, gradient_steps, BATCHES_AT_ONCE)
         ]
-        self._n_updates += gradient_steps
-        self._log_updates(th.stack(figures).sum(0).tolist(), gradient_steps, sum(flags), structure.learn_ent_coef)
+        self._log_updates(th.stack(figures).sum(0), flags)
         average: list[Tensor] = list(self.policy.average_actor.parameters())
         span = min(AVERAGING_SPAN, self._n_updates / 10)
         th._foreach_lerp_(average, learner.actor.weights, min(gradient_steps / span, 1.0))
@@ -265,17 +271,15 @@ class DAC(Adversarial, CompiledSAC):
         # Rows are dealt out to the batches in turn, so that each has the expert's first.
         steps = sides[0].join(sides[1])
         obs, next_obs = (self.policy.features(normalize.obs(seen)) for seen in (steps.obs, steps.next_obs))
-        fields = obs, steps.action, self._rewards(steps), next_obs, self.gamma * (1 - steps.terminated)
-        batches = zip(
-            *(field.unflatten(0, (batch_size, n_batches)).transpose(0, 1).contiguous() for field in fields), strict=True
-        )
-        learning_rate = obs.new_tensor(rate)
+        fields = obs, steps.action, self._rewards(steps), next_obs, steps.terminated
+        batches = zip(*(field.unflatten(0, (batch_size, n_batches)).unbind(1) for field in fields), strict=True)
+        setting = Setting(*obs.new_tensor([rate, rate, self.gamma, 1.0, 1.0]))
         cloning = Cloning(n_expert, obs.new_tensor(self._now("cloning_coef"))) if n_expert > 0 else None
-        run, figures = self._update_runner(), []
+        run, agent = self._update_runner(), GaussianAgent(self.policy.actor.function._replace(bfloat16=self._bfloat16))
+        total = obs.new_zeros(3)
         for batch, flag in zip(batches, with_actor, strict=True):
-            noise = th.randn(1 + flag, batch_size, self.policy.action_dim, device=self.device)
-            figures.append(run(sac_update, structure, learner, Batch(*batch), noise, learning_rate, flag, cloning))
-        return th.stack(figures).sum(0)
+            total += run.graphs.bind(flag, _step, (run, structure, learner, agent, flag), (setting, batch, cloning))()
+        return total
 
     def get_checkpoint_state(self) -> dict[str, Any]:
         return {"expert": super().get_checkpoint_state(), **self._runner_state()}

@@ -1,7 +1,7 @@
-"""SAC's update along a differentiable rollout (Amos et al. 2021), as functions of tensors alone.
+"""One step of learning: train the model on a batch, imagine, and update an agent.
 
-A rollout's rows may belong to two modes, each with its own rewards, entropy coefficient and scale of values. They share the
-networks, which tell the modes apart by a flag.
+Its shapes never change. Nothing in it reads a value back, branches on data or picks a member in Python, so it compiles in
+pieces and is captured whole as a CUDA graph.
 """
 
 from collections.abc import Callable
@@ -10,210 +10,233 @@ from typing import Any, NamedTuple
 import torch as th
 from torch import Tensor
 
-from sb3_ext.hmbsac import caution, losses
-from sb3_ext.hmbsac.imagine import Trajectory
-from sb3_ext.hmbsac.policies import Agent
-from sb3_ext.offpolicy.adam import adam_step, limit_spikes
-from sb3_ext.offpolicy.losses import critic_loss
-from sb3_ext.offpolicy.update import Learner, Structure, q_values
+from sb3_ext.offpolicy import losses, update
+from sb3_ext.offpolicy.adam import AdamState, adam_step, limit_spikes
+from sb3_ext.offpolicy.compiler import Run, eagerly
+from sb3_ext.offpolicy.networks import MLPFunction
+from sb3_ext.offpolicy.scaler import Standardization
+from sb3_ext.offpolicy.update import Learner, Rollout, Setting, Structure
+from sb3_ext.world import imagine
+from sb3_ext.world.actions import Actions, within_reach
+from sb3_ext.world.dynamics import Predictor
+from sb3_ext.world.history import Window
+from sb3_ext.world.imagine import Frame, Rules, Term
+from sb3_ext.world.steps import Steps
+from sb3_ext.world.training import Trainer, train_step
 
-# The entropy coefficient may have to cross orders of magnitude within a short run.
-ENT_COEF_SPEEDUP = 6.0
 
+class Agent(NamedTuple):
+    """The stochastic actor as pure functions of states in the environment's units.
 
-class Setting(NamedTuple):
-    """What an update needs besides the weights and the rollout. Rewards and values are in the environment's units.
-
-    :param horizon: The steps that the actor's gradient runs through. At 0 it comes from the critics alone, as in SAC.
-    :param value_shift: (modes,) the value that a critic's output of 0 stands for.
-    :param value_scale: (modes,) the value of one unit of its output.
-    :param ent_unit: The reward that an entropy coefficient of 1 stands for.
-    :param real_ratio: The weight of the real transitions in the critics' loss.
-    :param weighs_cliffs: Whether rows get ``cliff_weights``.
+    :param scales: They turn a state into the networks' features.
     """
 
-    horizon: int
-    value_shift: Tensor
-    value_scale: Tensor
-    ent_unit: Tensor
-    gamma: Tensor
-    real_ratio: Tensor
-    learning_rate: Tensor
-    weighs_cliffs: bool
+    function: MLPFunction
+    scales: list[Standardization]
+    actions: Actions
+    window: Window
+
+    def features(self, state: Tensor) -> Tensor:
+        for scale in self.scales:
+            state = scale(state)
+        return state
+
+    def act(self, weights: list[Tensor], state: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.function(weights, self.features(self.actions.fed_back(state)))[0].chunk(2, dim=-1)
+        action, log_prob = self.actions.sample(mean, log_std, noise)
+        return within_reach(self.actions, self.window, action, state), log_prob
+
+    def through(self, function: Callable[[Tensor, Tensor], Tensor], features: Tensor, action: Tensor) -> Tensor:
+        return self.actions.through(function, features, action)
 
 
-def _modes(agent: Agent) -> Tensor:
-    """(batch, modes), with a 1 in each row's mode."""
-    return th.cat([1 - agent.flags.sum(1, keepdim=True), agent.flags], dim=1)
+class Chains(NamedTuple):
+    """Where the last updates' rollouts have ended, for the next ones to go on from.
 
-
-def _per_row(agent: Agent, setting: Setting, log_ent_coefs: list[Tensor]) -> list[Tensor]:
-    """Each row's entropy coefficient, and the shift and the scale of its values."""
-    per_mode = th.stack(log_ent_coefs).exp() * setting.ent_unit, setting.value_shift, setting.value_scale
-    return [(_modes(agent) * values).sum(1) for values in per_mode]
-
-
-def actor_objective(
-    structure: Structure,
-    critic: list[Tensor],
-    log_ent_coefs: list[Tensor],
-    setting: Setting,
-    agent: Agent,
-    trajectory: Trajectory,
-    noise: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Minus the soft return of the first ``horizon`` steps, with the critics' mean for all that follows them.
-
-    :return: That, and each row's mean log-density.
+    :param alive: The chance that each has not terminated.
+    :param places: (n, 2) the real step that each has come to, by which its exogenous columns move, and how many follow that.
     """
-    horizon, (ent_coef, shift, scale) = setting.horizon, _per_row(agent, setting, log_ent_coefs)
-    last = agent(trajectory.states[horizon], noise)
-    features = agent.features(trajectory.states[horizon])
-    n_features = features.shape[1]
-    real_action, eta = last.action[:, : agent.actions.size], last.action[:, agent.actions.size :]
 
-    def value(rows: Tensor, action: Tensor) -> Tensor:
-        """η goes with the features, since it is no choice."""
-        return q_values(structure, critic, rows[:, :n_features], th.cat([action, rows[:, n_features:]], dim=1)).mean(0)[
-            :, None
-        ]
+    states: Tensor
+    alive: Tensor
+    places: Tensor
 
-    q = agent.actions.through(value, th.cat([features, eta], dim=1), real_action)[:, 0]
-    log_prob = th.cat([trajectory.log_prob[:horizon], last.log_prob[None]])
-    discounts = setting.gamma * trajectory.survival[:horizon]
-    rewards = trajectory.reward[:horizon] - ent_coef * log_prob[:horizon]
-    soft_return = losses.returns_to_go(rewards, discounts, shift + scale * q - ent_coef * last.log_prob)[0]
-    # η's entropy keeps η from saturating, but is no reason to stay alive.
-    reach = losses.reach_chances(discounts.detach())
-    eta_cost = ent_coef * (reach * th.cat([trajectory.eta_log_prob[:horizon], last.eta_log_prob[None]])).sum(0)
-    # The more widely a mode's values spread beyond the neutral one's, the more its gradients would shake the shared weights.
-    costs = (eta_cost - soft_return) / scale * (setting.value_scale[0] / scale).clamp(max=1)
-    if setting.weighs_cliffs:
-        costs = costs * losses.cliff_weights((shift - soft_return.detach()) / scale, shift, scale)
-    return costs.mean(), ((reach * log_prob).sum(0) / reach.sum(0)).detach()
+    @classmethod
+    def empty(cls, n: int, size: int, device: th.device) -> "Chains":
+        return Chains(
+            th.zeros(n, size, device=device), th.zeros(n, device=device), th.zeros(n, 2, dtype=th.long, device=device)
+        )
 
 
-def critic_targets(
-    structure: Structure, learner: Learner, setting: Setting, agent: Agent, trajectory: Trajectory, noise: Tensor
-) -> Tensor:
-    """(steps, batch) soft returns from each step's action to the rollout's end, in the units of a critic's output."""
-    ent_coef, shift, scale = _per_row(agent, setting, learner.log_ent_coef.weights)
-    last = agent.using(learner.actor.weights)(trajectory.states[-1], noise)
-    last_q = q_values(structure, learner.critic_target, agent.features(trajectory.states[-1]), last.action).amin(0)
-    discounts, next_log_prob = setting.gamma * trajectory.survival, th.cat([trajectory.log_prob[1:], last.log_prob[None]])
-    returns = losses.returns_to_go(trajectory.reward - discounts * ent_coef * next_log_prob, discounts, shift + scale * last_q)
-    return (returns[:-1] - shift) / scale
+class State(NamedTuple):
+    """What a step changes, and what shapes it.
 
-
-def _critic_loss(
-    structure: Structure, learner: Learner, setting: Setting, agent: Agent, trajectory: Trajectory, noise: Tensor
-) -> Callable[[list[Tensor]], Tensor]:
-    """As a function of the critics' weights."""
-    n_steps = min(max(setting.horizon, 1), len(trajectory.reward))
-    targets = critic_targets(structure, learner, setting, agent, trajectory, noise)[:n_steps].flatten()
-    features, actions = agent.features(trajectory.states[:n_steps]).flatten(0, 1), trajectory.action[:n_steps].flatten(0, 1)
-    reach = losses.reach_chances(trajectory.survival[: n_steps - 1]).flatten()
-    _, shift, scale = (values.repeat(n_steps) for values in _per_row(agent, setting, learner.log_ent_coef.weights))
-
-    def loss(weights: list[Tensor]) -> Tensor:
-        q = q_values(structure, weights, features, actions)
-        weight = losses.cliff_weights((q.detach() - targets).mean(0), shift, scale) if setting.weighs_cliffs else 1.0
-        return critic_loss(q, targets, reach * weight)
-
-    return loss
-
-
-def apply_update(
-    structure: Structure,
-    learner: Learner,
-    setting: Setting,
-    agent: Agent,
-    trajectory: Trajectory,
-    real: Trajectory | None,
-    noise: Tensor,
-    for_actor: tuple[list[Tensor], Tensor] | None,
-) -> Tensor:
-    """Step the critics and their targets, and perhaps the actor and the entropy coefficients.
-
-    :param agent: Without weights: they are the learner's.
-    :param for_actor: The actor's gradients and each row's log-density.
-    :return: The losses of the critics and of the entropy coefficients.
+    :param eta: The network of hallucinated control, if this agent has any.
+    :param length: The imagined steps of a rollout. At 0 the agent learns from real steps alone.
     """
-    imagined_loss = real_loss = _critic_loss(structure, learner, setting, agent, trajectory, noise)
-    if real is not None:
-        neutral = Agent(agent.function, [], agent.scales, th.zeros_like(agent.flags), agent.actions, agent.window)
-        real_loss = _critic_loss(structure, learner, setting, neutral, real, noise)
 
-    def loss(weights: list[Tensor]) -> Tensor:
-        return imagined_loss(weights) if real is None else imagined_loss(weights).lerp(real_loss(weights), setting.real_ratio)
-
-    gradients, value = th.func.grad_and_value(loss)(learner.critic.weights)
-    adam_step(learner.critic, gradients, setting.learning_rate)
-    th._foreach_lerp_(learner.critic_target, learner.critic.weights, structure.tau)
-
-    ent_coef_loss = th.zeros_like(value)
-    if for_actor is not None:
-        adam_step(learner.actor, limit_spikes(learner.actor, for_actor[0]), setting.learning_rate)
-        if structure.learn_ent_coef:
-            modes = _modes(agent)
-            shortfall = (modes * (for_actor[1][:, None] + structure.target_entropy)).sum(0) / modes.sum(0).clamp(min=1)
-            ent_coef_loss = -(th.stack(learner.log_ent_coef.weights) * shortfall).mean()
-            adam_step(learner.log_ent_coef, list((-shortfall).unbind()), ENT_COEF_SPEEDUP * setting.learning_rate)
-    return th.stack([value, ent_coef_loss])
+    run: Run
+    structure: Structure
+    learner: Learner
+    average: list[Tensor]
+    eta: AdamState | None
+    chains: Chains
+    trainer: Trainer
+    length: int
+    trains_model: bool
+    with_actor: bool
 
 
-def whole_update(
-    structure: Structure,
-    learner: Learner,
-    setting: Setting,
-    agent: Agent,
-    trajectory: Trajectory,
-    real: Trajectory | None,
-    noise: Tensor,
-) -> Tensor:
-    """``update`` with the actor at a horizon of 0. No gradient runs through the rollout, so it compiles as one function."""
+class Inputs(NamedTuple):
+    """What may have other values at each round of steps.
 
-    def objective(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
-        parts = learner.critic.weights, learner.log_ent_coef.weights, setting, agent.using(weights), trajectory, noise
-        return actor_objective(structure, *parts)
-
-    gradients, (actor_loss, log_prob) = th.func.grad_and_value(objective, has_aux=True)(learner.actor.weights)
-    losses = apply_update(structure, learner, setting, agent, trajectory, real, noise, (gradients, log_prob))
-    return th.stack([losses[0], actor_loss, losses[1]])
-
-
-def update(
-    run: Callable[..., Any],
-    structure: Structure,
-    learner: Learner,
-    setting: Setting,
-    agent: Agent,
-    trajectory: Trajectory,
-    real: Trajectory | None,
-    with_actor: bool,
-    doubt: caution.Doubt | None = None,
-) -> Tensor:
-    """One update from one trajectory, which has gradients toward the agent's weights.
-
-    :param run: Calls a function with its arguments, eagerly or compiled.
-    :param real: Real transitions for the critics, if they get any besides.
-    :param doubt: Its cost is taken off the rewards that the critics learn from.
-    :return: The critic, actor and entropy coefficient losses; 0 for one that was not stepped.
+    :param deals: Which member takes each row, for each step.
+    :param going_on: (batch,) the chance that each row goes on from an earlier rollout.
+    :param starts: The user's start states, which ``start_share`` of the new rollouts take.
+    :param paces: (2,) how far an update moves the average of the actor's weights, and the range of values.
+    :param beta: How far η moves a step, in epistemic deviations.
     """
-    noise = agent.noise(th.randn_like(trajectory.action[0]))
-    if with_actor and setting.horizon == 0:
-        return run(whole_update, structure, learner, setting, agent.using([]), trajectory.detach(), real, noise)
-    actor_loss, for_actor = noise.new_zeros(()), None
-    if with_actor or doubt is not None:
-        parts = learner.critic.weights, learner.log_ent_coef.weights, setting, agent, trajectory, noise
-        loss, log_prob = run(actor_objective, structure, *parts)
-        gradients = list(th.autograd.grad(loss, agent.weights if doubt is None else [*agent.weights, doubt.noise]))
-        if doubt is not None:
-            # The loss is a mean over the batch, in units of the values' spread.
-            spread = setting.value_scale[0]
-            costs = caution.costs(gradients.pop() * (len(noise) * spread), doubt, spread)
-            trajectory = trajectory._replace(reward=trajectory.reward.detach() - costs)
-        if with_actor:
-            actor_loss, for_actor = loss, (gradients, log_prob)
-    losses = run(apply_update, structure, learner, setting, agent.using([]), trajectory.detach(), real, noise, for_actor)
-    return th.stack([losses[0], actor_loss.detach(), losses[1]])
+
+    frame: Frame
+    agent: Agent
+    setting: Setting
+    rules: Rules
+    terms: list[Term]
+    deals: list[Any]
+    is_exogenous: Tensor
+    going_on: Tensor
+    starts: Tensor
+    start_share: Tensor
+    noise_share: Tensor
+    beta: Tensor
+    paces: Tensor
+    model_rates: Tensor
+
+
+class Report(NamedTuple):
+    """The losses of the critics, the actor, the entropy coefficient and the model; and the rollouts' last steps.
+
+    :param is_late: Which of those are of rollouts that had gone on, and have not terminated.
+    """
+
+    losses: Tensor
+    last_steps: list[Tensor]
+    is_late: Tensor
+
+
+def _begin(steps: Steps, chains: Chains, given: Inputs, length: int, uniform: Tensor) -> tuple[Any, ...]:
+    """The rollouts' first states, whether they go on, their places, their exogenous columns, and a batch of real steps."""
+    window, n, rows = given.frame.window, uniform.shape[1], steps.draw(uniform[0])
+    is_given, goes_on = uniform[1] < given.start_share, uniform[2] < given.going_on * chains.alive[:n]
+    fresh = th.where(is_given[:, None], given.starts[(uniform[0] * len(given.starts)).long()], steps.take(window, rows)[0].obs)
+    places = th.where(goes_on[:, None], chains.places[:n], th.stack([rows, steps.ahead[rows] * ~is_given], dim=1))
+    later = th.arange(length, device=rows.device)[:, None]
+    following = steps.next_observations(window, th.minimum(places[:, 0] + later, steps.count - 1))
+    outside = th.where((later < places[:, 1])[..., None] & given.is_exogenous, following, th.nan)
+    real = Rollout.of(*steps.take(window, steps.draw(uniform[3]))[0])
+    return th.where(goes_on[:, None], chains.states[:n], fresh), goes_on, places, outside, real
+
+
+def _advance(
+    frame: Frame,
+    predictor: Predictor,
+    agent: Agent,
+    weights: list[Tensor],
+    eta: tuple[list[Tensor], Tensor] | None,
+    deal: Any,
+    state: Tensor,
+    *courses: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """:param courses: The noise of the actions, that of the step, and the exogenous columns after it."""
+    action, log_prob = agent.act(weights, state, courses[0])
+    # The best η lies at ±1. A sine gets there, and unlike a tanh it finds its way back.
+    push = None if eta is None else eta[1] * agent.function(eta[0], agent.features(state.detach()))[0].sin()
+    return imagine.step(frame, predictor, deal, state, action, courses[1], courses[2], push), action, log_prob
+
+
+def _finish(state: State, given: Inputs, rollouts: list[Rollout], places: Tensor) -> None:
+    """Move the average of the actor and the range of values, and queue the rollouts up to go on."""
+    learner, setting, units, first = state.learner, given.setting, given.frame.units, rollouts[0]
+    for average, weight in zip(state.average, learner.actor.weights, strict=False):
+        average.lerp_(weight, given.paces[0])
+    gains, has_endings = first.reward - update.ent_coef_of(learner, setting) * first.log_prob, units.endings[0].isfinite()
+    pays = th.stack([th.where(has_endings, units.endings[1], th.inf), th.where(has_endings, units.endings[2], -th.inf)])
+    assert learner.values is not None
+    learner.values.lerp_(losses.value_range(gains, setting.gamma, pays, units.reward_std), given.paces[1])
+    moved = th.stack([places[:, 0] + state.length, places[:, 1] - state.length], dim=1)
+    for queue, ends in zip(
+        state.chains, (first.states[-1].nan_to_num(0.0, 0.0, 0.0), first.survival.prod(0), moved), strict=True
+    ):
+        queue.copy_(th.cat([queue[len(ends) :], ends]))
+
+
+def _apply(state: State, given: Inputs, rollouts: list[Rollout], places: Tensor, noise: Tensor, for_actor: Any) -> Tensor:
+    parts = state.structure, state.learner, given.setting, given.agent, rollouts, noise
+    found = (
+        update.apply_update(*parts, for_actor) if state.structure.horizon > 0 else update.sac_update(*parts, state.with_actor)
+    )
+    _finish(state, given, rollouts, places)
+    return found
+
+
+def _step_eta(eta: AdamState, gradients: list[Tensor], rate: Tensor) -> None:
+    adam_step(eta, limit_spikes(eta, gradients), rate)
+
+
+def _roll_out(
+    state: State, given: Inputs, predictor: Predictor, leaves: list[Tensor], start: Tensor, *courses: Tensor
+) -> Rollout:
+    """With gradients toward the ``leaves``, which are the actor's weights and then η's."""
+    n_weights, run, frame = len(state.learner.actor.weights), state.run, given.frame
+    run_model = run if state.trainer.is_traceable else eagerly
+    eta, states, steps = None if state.eta is None else (leaves[n_weights:], given.beta), [start], []
+    for index, (deal, *rest) in enumerate(zip(given.deals, *courses, strict=False)):
+        # Every state asks for a gradient, so that one compiled function serves every step.
+        now = states[-1] if 0 < index < state.structure.horizon else states[-1].detach().requires_grad_(th.is_grad_enabled())
+        following, *others = run_model(_advance, frame, predictor, given.agent, leaves[:n_weights], eta, deal, now, *rest)
+        states.append(following)
+        steps.append(others)
+    path, (actions, log_probs) = th.stack(states), map(th.stack, zip(*steps, strict=True))
+    flat = [part.flatten(0, 1) for part in (path[:-1], actions, path[1:])]
+    reward, chance = imagine.judge(run, frame, state.trainer.outcomes, given.rules, flat)
+    return Rollout(path, actions, log_probs, reward.view_as(log_probs), 1 - chance.view_as(log_probs))
+
+
+def _with_terms(state: State, given: Inputs, predictor: Predictor, rollouts: list[Rollout]) -> list[Rollout]:
+    parts = [(each.states[:-1], each.action, each.states[1:]) for each in rollouts]
+    steps = [th.cat(fields).flatten(0, 1) for fields in zip(*parts, strict=True)]
+    run = state.run if state.trainer.is_traceable else eagerly
+    total = th.stack([term(run, given.frame, predictor, steps) for term in given.terms]).sum(0)
+    added = total.view(-1, len(given.going_on)).split([len(each.reward) for each in rollouts])
+    return [each._replace(reward=each.reward + more) for each, more in zip(rollouts, added, strict=True)]
+
+
+def learn_step(state: State, given: Inputs) -> Report:
+    run, trainer, window, structure = state.run, state.trainer, given.frame.window, state.structure
+    n, device, with_gradients = len(given.going_on), given.going_on.device, structure.horizon > 0 and state.with_actor
+    model_loss = train_step(run, trainer, given.frame.units, given.model_rates) if state.trains_model else 0 * given.beta
+    start, goes_on, places, outside, real = run(
+        _begin, trainer.steps, state.chains, given, state.length, th.rand(4, n, device=device)
+    )
+    noise = given.agent.actions.noise(th.randn(state.length + 3, n, window.action_size, device=device))
+    rollouts, predictor, for_actor = [real], trainer.predictor.trusted(), None
+    leaves = [
+        weight.detach().requires_grad_() for weight in state.learner.actor.weights + (state.eta.weights if state.eta else [])
+    ]
+    with th.set_grad_enabled(structure.horizon > 0):
+        if state.length > 0:
+            shocks = given.noise_share * th.randn(state.length, n, window.obs_size, device=device)
+            rollouts.insert(0, _roll_out(state, given, predictor, leaves, start, noise[3:], shocks, outside))
+        rollouts = _with_terms(state, given, predictor, rollouts) if given.terms else rollouts
+        if with_gradients:
+            weights = leaves[: len(state.learner.actor.weights)]
+            parts = structure, state.learner, given.setting, given.agent, weights, rollouts[0], noise[2]
+            loss, log_prob = run(update.actor_objective, *parts)
+            gradients = list(th.autograd.grad(loss, leaves))
+            for_actor = gradients[: len(weights)], loss.detach(), log_prob
+            if state.eta is not None:
+                run(_step_eta, state.eta, gradients[len(weights) :], given.setting.learning_rate)
+    first, *_ = rollouts = [each.detach() for each in rollouts]
+    found = run(_apply, state, given, rollouts, places, noise[:3], for_actor)
+    last_steps = [first.states[-2], first.action[-1], first.states[-1]]
+    return Report(th.cat([found, model_loss[None]]), last_steps, goes_on & (state.chains.alive[-n:] > 0.5))

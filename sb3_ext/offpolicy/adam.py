@@ -1,5 +1,6 @@
 """Adam as a tensor function that a compiler can fuse, working on the state of an ordinary ``torch.optim.Adam``."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch as th
@@ -18,9 +19,9 @@ class AdamState(NamedTuple):
     step: Tensor
 
 
-def adam_state(optimizer: th.optim.Optimizer) -> AdamState:
+def adam_state(optimizer: th.optim.Optimizer, group: int = 0) -> AdamState:
     """Views of an optimizer's tensors, so that ``adam_step`` shows in its ``state_dict``. Loading one outdates them."""
-    parameters = optimizer.param_groups[0]["params"]
+    parameters = optimizer.param_groups[group]["params"]
     states = [optimizer.state[parameter] for parameter in parameters]
     step = states[0].get("step", th.zeros(())).to(parameters[0].device)
     for parameter, state in zip(parameters, states, strict=True):
@@ -31,17 +32,30 @@ def adam_state(optimizer: th.optim.Optimizer) -> AdamState:
     return AdamState(weights, [state["exp_avg"] for state in states], [state["exp_avg_sq"] for state in states], step)
 
 
+def gradients_of(
+    loss: Callable[[list[Tensor]], tuple[Tensor, Tensor]], weights: list[Tensor]
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """The gradients of a function's first result, and both its results. Only ``torch.func`` compiles, but it is slower eager."""
+    if th.compiler.is_compiling():
+        gradients, (value, other) = th.func.grad_and_value(loss, has_aux=True)(weights)
+        return gradients, value, other
+    with th.enable_grad():
+        leaves = [weight if weight.requires_grad else weight.detach().requires_grad_() for weight in weights]
+        value, other = loss(leaves)
+        return list(th.autograd.grad(value, leaves, materialize_grads=True)), value.detach(), other.detach()
+
+
 def adam_step(state: AdamState, gradients: list[Tensor], learning_rate: Tensor) -> None:
     """One step of Adam (Kingma and Ba 2015) with PyTorch's defaults, in place."""
     state.step.add_(1)
     root_correction = (1 - BETA_2**state.step).sqrt()
     # Stacking makes the compiler work these out once. It would otherwise repeat the powers for every weight.
     step_size, epsilon = th.stack([learning_rate * root_correction / (1 - BETA_1**state.step), EPSILON * root_correction])
-    for weight, exp_avg, exp_avg_sq, gradient in zip(state.weights, state.exp_avg, state.exp_avg_sq, gradients, strict=True):
-        gradient = gradient + GRADIENT_FLOOR
-        exp_avg.mul_(BETA_1).add_(gradient, alpha=1 - BETA_1)
-        exp_avg_sq.mul_(BETA_2).addcmul_(gradient, gradient, value=1 - BETA_2)
-        weight.sub_(step_size * exp_avg / (exp_avg_sq.sqrt() + epsilon))
+    floored = th._foreach_add(gradients, GRADIENT_FLOOR)
+    th._foreach_lerp_(state.exp_avg, floored, 1 - BETA_1)
+    th._foreach_lerp_(state.exp_avg_sq, th._foreach_mul(floored, floored), 1 - BETA_2)
+    roots = [root + epsilon for root in th._foreach_sqrt(state.exp_avg_sq)]
+    th._foreach_addcdiv_(state.weights, th._foreach_mul(state.exp_avg, step_size), roots, -1)
 
 
 def limit_spikes(state: AdamState, gradients: list[Tensor]) -> list[Tensor]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch as th
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import update_learning_rate
-from torch import nn
+from torch import Tensor
 
 from sb3_ext.common.arguments import initial_ent_coef, require_between, require_integers
 from sb3_ext.offpolicy.adam import adam_state
@@ -27,6 +27,7 @@ class CompiledSAC(ExtOffPolicy):
     torch_compile: bool | Literal["auto"]
     _runner: UpdateRunner | None = None
     _bfloat16 = False
+    _unlogged: tuple[Tensor, int, int] | None = None
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -39,12 +40,12 @@ class CompiledSAC(ExtOffPolicy):
         if self.torch_compile not in (True, False, "auto"):
             raise ValueError(f'torch_compile must be True, False or "auto", got {self.torch_compile!r}')
 
-    def _setup_optimizers(self, log_ent_coefs: list[nn.Parameter]) -> None:
+    def _setup_optimizers(self) -> None:
         self.actor, self.critic, rate = self.policy.actor, self.policy.critic, self.lr_schedule(1)
         self.actor_optimizer = th.optim.Adam(self.actor.parameters(), rate)
         self.critic_optimizer = th.optim.Adam(self.critic.parameters(), rate)
-        self.ent_coef_optimizer = th.optim.Adam(log_ent_coefs, rate)
-        self._reset_ent_coefs()
+        self.ent_coef_optimizer = th.optim.Adam([self.policy.log_ent_coef], rate)
+        self._reset_ent_coef()
 
     def _optimizers(self) -> tuple[th.optim.Optimizer, ...]:
         return self.actor_optimizer, self.critic_optimizer, self.ent_coef_optimizer
@@ -58,9 +59,8 @@ class CompiledSAC(ExtOffPolicy):
         """For each of the next updates, whether it steps the actor too."""
         return [(self._n_updates + i + 1) % self.policy_delay == 0 for i in range(gradient_steps)]
 
-    def _reset_ent_coefs(self) -> None:
-        for log_ent_coef in self.ent_coef_optimizer.param_groups[0]["params"]:
-            log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
+    def _reset_ent_coef(self) -> None:
+        self.policy.log_ent_coef.data.fill_(math.log(initial_ent_coef(self.ent_coef)))
 
     def _apply_overrides(self, previous: dict[str, Any]) -> None:
         super()._apply_overrides(previous)
@@ -69,7 +69,7 @@ class CompiledSAC(ExtOffPolicy):
 
     def _override_ent_coef(self, previous: str | float) -> None:
         if self.ent_coef not in (previous, "auto") or (self.ent_coef == "auto" and previous == 0):
-            self._reset_ent_coefs()
+            self._reset_ent_coef()
 
     def _override_target_entropy(self) -> None:
         """Each update reads it anew."""
@@ -115,31 +115,37 @@ class CompiledSAC(ExtOffPolicy):
     def _auto_target_entropy(self) -> float:
         return -self.policy.action_dim
 
-    def _structure(self) -> Structure:
-        self._update_runner()
-        actor, critic = (
-            network.function._replace(bfloat16=self._bfloat16) for network in (self.policy.actor, self.policy.critic)
-        )
-        target_entropy = float(self._auto_target_entropy() if self.target_entropy == "auto" else self.target_entropy)
-        return Structure(actor, critic, self.tau, target_entropy, str(self.ent_coef).startswith("auto"))
-
     def _learner(self) -> tuple[Structure, Learner]:
-        structure = self._structure()
-        if not structure.learn_ent_coef:
-            self._reset_ent_coefs()
-        actor, critic, ent_coef = map(adam_state, self._optimizers())
-        targets = [weight.detach() for weight in self.policy.critic_target.parameters()]
-        return structure, Learner(actor, critic, ent_coef, targets)
+        self._update_runner()
+        target_entropy = float(self._auto_target_entropy() if self.target_entropy == "auto" else self.target_entropy)
+        critic, learns = self.policy.critic.function._replace(bfloat16=self._bfloat16), str(self.ent_coef).startswith("auto")
+        if not learns:
+            self._reset_ent_coef()
+        actor, critics, ent_coef = map(adam_state, self._optimizers())
+        learner = Learner(actor, critics, ent_coef, self.policy.critic_target.detached())
+        return Structure(critic, self.tau, target_entropy, learns), learner
 
-    def _log_updates(self, loss_sums: list[float], n_critic_steps: int, n_actor_steps: int, learn_ent_coef: bool) -> None:
+    def _log_updates(self, loss_sums: Tensor, with_actor: list[bool]) -> None:
+        """Count them. Their losses stay on the device until the logs are written, so that nothing waits for it."""
+        self._n_updates += len(with_actor)
+        self._unlogged = loss_sums, len(with_actor), sum(with_actor)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/compiled", int(self._update_runner().compiled))
-        self.logger.record("train/ent_coef", math.exp(self.policy.log_ent_coef.item()))
-        self.logger.record("train/critic_loss", loss_sums[0] / n_critic_steps)
-        if n_actor_steps > 0:
-            self.logger.record("train/actor_loss", loss_sums[1] / n_actor_steps)
-            if learn_ent_coef:
-                self.logger.record("train/ent_coef_loss", loss_sums[2] / n_actor_steps)
+
+    def _record_losses(self) -> None:
+        if self._unlogged is not None:
+            (losses, n_critic_steps, n_actor_steps), self._unlogged = self._unlogged, None
+            self.logger.record("train/ent_coef", math.exp(self.policy.log_ent_coef.item()))
+            self.logger.record("train/critic_loss", losses[0].item() / n_critic_steps)
+            if n_actor_steps > 0:
+                self.logger.record("train/actor_loss", losses[1].item() / n_actor_steps)
+                if str(self.ent_coef).startswith("auto"):
+                    self.logger.record("train/ent_coef_loss", losses[2].item() / n_actor_steps)
+
+    def dump_logs(self) -> None:
+        """As in SB3, with the losses of the last updates."""
+        self._record_losses()
+        super().dump_logs()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "actor", "critic", "_runner", "_bfloat16"]
+        return [*super()._excluded_save_params(), "actor", "critic", "_runner", "_bfloat16", "_unlogged"]

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import torch as th
 
+from sb3_ext.offpolicy.graphs import Graphs
+
 # A cold compile of the SAC update takes about a minute of CPU time, and saves about 4 ms an update.
 MIN_UPDATES_TO_COMPILE = 15_000
 NOTICE = "compiling the update. That takes up to three minutes, and seconds once PyTorch has cached the result."
@@ -28,6 +30,10 @@ def _compiled_update(function: Callable[..., Result], on_cpu: bool) -> Callable[
     return th._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)(compiled)
 
 
+# Calls a function with its arguments, eagerly or compiled.
+Run = Callable[..., Any]
+
+
 def eagerly(function: Callable[..., Result], *arguments: Any) -> Result:
     """Stands in for an ``UpdateRunner`` where nothing is to be compiled."""
     return function(*arguments)
@@ -44,6 +50,7 @@ class UpdateRunner:
         self.compiled = compiled
         self.required = required
         self.on_cpu = device.type == "cpu"
+        self.graphs = Graphs(captures=device.type == "cuda")
 
     def __call__(self, function: Callable[..., Result], *arguments: Any) -> Result:
         if not self.compiled:

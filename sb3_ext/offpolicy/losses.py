@@ -1,39 +1,55 @@
-"""The maths of SAC, as pure tensor functions."""
+"""The maths of SAC along rollouts, as pure tensor functions."""
 
 import math
 
 import torch as th
 from torch import Tensor
+from torch.nn import functional as F
 
-# The same three constants as SB3's SAC.
+# As in SB3's SAC.
 LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
-SQUASH_EPSILON = 1e-6
+# The steps that a value is taken to sum at most, which keeps its range finite at gamma = 1.
+MAX_HORIZON = 1000
+# The rewards that the range of values allows for lie within so many deviations of their mean.
+VALUE_REACH = 2.5
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Turn standard normal noise into a tanh-squashed sample and its log-density per dimension. All are (batch, dim)."""
     log_std = log_std.clamp(LOG_STD_MIN, LOG_STD_MAX)
-    sample = th.tanh(mean + log_std.exp() * noise)
-    log_gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
-    return sample, log_gaussian - th.log(1 - sample.square() + SQUASH_EPSILON)
+    raw = th.addcmul(mean, log_std.exp(), noise)
+    # log(1 − tanh²) in a form that keeps its slope where tanh has saturated.
+    return raw.tanh(), 2 * (raw + F.softplus(-2 * raw)) - log_std - (0.5 * noise.square() + math.log(32 * math.pi) / 2)
 
 
-def soft_target(reward: Tensor, discount: Tensor, next_q: Tensor, next_log_prob: Tensor, ent_coef: Tensor) -> Tensor:
-    """The soft Bellman target. ``next_q`` is (critics, batch), the rest (batch,); ``discount`` is 0 at a termination."""
-    return reward + discount * (next_q.amin(0) - ent_coef * next_log_prob)
+def returns_to_go(rewards: Tensor, discounts: Tensor, last_value: Tensor) -> Tensor:
+    """G_t = r_t + d_t G_{t+1}, ending with the (batch,) value after the last step. The rest are (steps, batch)."""
+    returns = [last_value]
+    for reward, discount in zip(rewards.unbind()[::-1], discounts.unbind()[::-1], strict=True):
+        returns.append(th.addcmul(reward, discount, returns[-1]))
+    return th.stack(returns[::-1])
 
 
-def critic_loss(q: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
-    """Half the mean squared error, summed over critics. ``q`` is (critics, batch), and the others broadcast to that."""
-    errors = (q - target).square()
-    return 0.5 * (errors if weight is None else weight * errors).mean(1).sum()
+def reach_chances(survival: Tensor) -> Tensor:
+    """(steps + 1, batch) chances that a rollout reaches each state, from the (steps, batch) chances of each step."""
+    chances = [survival.new_ones(survival.shape[1])]
+    for step in range(len(survival)):
+        chances.append(chances[-1] * survival[step])
+    return th.stack(chances)
 
 
-def actor_loss(q: Tensor, log_prob: Tensor, ent_coef: Tensor) -> Tensor:
-    """Minus the soft value under the most pessimistic critic. ``q`` is (critics, batch), ``log_prob`` (batch,)."""
-    return (ent_coef * log_prob - q.amin(0)).mean()
+def value_range(rewards: Tensor, gamma: Tensor, ending_pays: Tensor, unit: Tensor) -> Tensor:
+    """(2,) the middle and the half width of the values of earning any of the usual ``rewards`` for good, or of an ending.
+
+    :param ending_pays: (2,) the least and the most that an ending pays, or (∞, −∞) without endings.
+    :param unit: A small reward, by which the range is kept open.
+    """
+    (std, mean), horizon = th.std_mean(rewards, correction=0), 1 / (1 - gamma).clamp(min=1 / MAX_HORIZON)
+    low = th.minimum(horizon * th.maximum(mean - VALUE_REACH * std, rewards.amin()), ending_pays[0])
+    high = th.maximum(horizon * th.minimum(mean + VALUE_REACH * std, rewards.amax()), ending_pays[1])
+    return th.stack([high + low, high - low + unit]) / 2
 
 
-def ent_coef_loss(log_ent_coef: Tensor, log_prob: Tensor, target_entropy: float) -> Tensor:
-    """Raise the coefficient while the entropy is under its target. ``log_prob`` is (batch,)."""
-    return -(log_ent_coef * (log_prob.detach() + target_entropy)).mean()
+def critic_loss(q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    """Half the weighted sum of squared errors, summed over critics. ``q`` is (critics, rows), and the others (rows,)."""
+    return 0.5 * (weight * (q - target).square()).sum()

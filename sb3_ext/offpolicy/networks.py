@@ -15,6 +15,8 @@ from sb3_ext.offpolicy.blas import bmm, per_row
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 # PyTorch's default for layer normalisation.
 LEAST_EPSILON = 1e-5
+# The gain at which a layer keeps the variance of its inputs.
+UNIT_GAIN = 3**0.5
 
 
 @functools.cache
@@ -69,9 +71,12 @@ class StackedMLP(nn.Module):
     """Holds the weights of an ``MLPFunction``, initialised like ``nn.Linear`` times ``gain``.
 
     :param sizes: Layer widths, from the input to the output.
+    :param head_share: A further factor on the last layer.
     """
 
-    def __init__(self, n_members: int, sizes: Sequence[int], function: MLPFunction, gain: float = 1.0) -> None:
+    def __init__(
+        self, n_members: int, sizes: Sequence[int], function: MLPFunction, gain: float = 1.0, head_share: float = 1.0
+    ) -> None:
         super().__init__()
         self.function = function
         self.weights = nn.ParameterList()
@@ -80,7 +85,12 @@ class StackedMLP(nn.Module):
             self.weights.append(th.empty(n_members, n_in, n_out).uniform_(-bound, bound))
             self.weights.append(th.empty(n_members, 1, n_out).uniform_(-bound, bound))
         head = len(self.weights) - 2
-        self.weights[head] = self.weights[head].detach().mT.clone(memory_format=th.contiguous_format)
+        self.weights[head] = head_share * self.weights[head].detach().mT.clone(memory_format=th.contiguous_format)
+        self.weights[head + 1].data *= head_share
+
+    def detached(self) -> list[Tensor]:
+        """Views of the weights that take no gradient."""
+        return [weight.detach() for weight in self.parameters()]
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.function(list(self.weights.parameters()), inputs)

@@ -1,1 +1,0 @@
-"""The learned model of the environment. It knows nothing of the agent."""

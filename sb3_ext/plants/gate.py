@@ -1,0 +1,174 @@
+"""The one way by which an action reaches a plant. It owns the last action, the window, the backup and the shield."""
+
+import contextlib
+from copy import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from torch import Tensor
+
+from sb3_ext.common.arguments import FunctionLike
+from sb3_ext.common.feedback import ControllerBank, make_controller, pickled
+from sb3_ext.common.spaces import Batch
+from sb3_ext.plants import shield
+from sb3_ext.plants.limits import Penalty
+from sb3_ext.plants.saved_functions import PYTHON, unpickle
+from sb3_ext.plants.task import Task
+from sb3_ext.world.policy import WindowPolicy
+
+_CONTROLLERS, _TENSORS = ("warmup", "backup"), ("state", "last", "span")
+
+
+class Watch(NamedTuple):
+    """What the shield works with.
+
+    :param penalty: None while there is no model.
+    """
+
+    penalty: Penalty | None
+    backup_policy: FunctionLike | None
+    is_trained: bool
+
+
+class Gate:
+    """A lost step or a restart is a gap in the data, and changes nothing here. Only the end of an episode does."""
+
+    def __init__(self) -> None:
+        self.warmup: ControllerBank | None = None
+        self.backup: shield.Backup | None = None
+        # The plants' states, and the actions that they are under, which are NaN as an episode starts.
+        self.state: Tensor | None = None
+        self.last: Tensor | None = None
+        # (2, environments, dim(a)) the least and the most of those and of any handed out since, which may have been applied.
+        self.span: Tensor | None = None
+        # Whether an action is out whose outcome has not been reported.
+        self.is_pending = False
+        self.n_guarded = self.n_overruled = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = {name: None if (part := getattr(self, name)) is None else part.cpu().numpy().copy() for name in _TENSORS}
+        controllers = {name: pickled(getattr(self, name)) for name in _CONTROLLERS}
+        return vars(self) | tensors | controllers | {"python": PYTHON}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A controller that cannot be restored as it was starts afresh from its argument."""
+        vars(self).update({name: state[name] for name in ("is_pending", "n_guarded", "n_overruled") if name in state})
+        vars(self).update({name: th.tensor(state[name]) for name in _TENSORS if state.get(name) is not None})
+        for name in _CONTROLLERS:
+            with contextlib.suppress(Exception):
+                setattr(self, name, unpickle(state[name], state.get("python")))
+
+    def reset(self) -> None:
+        """The environments are about to be."""
+        self.warmup = self.backup = self.state = self.last = self.span = None
+
+    def _backup(self, task: Task, source: FunctionLike | None, n_envs: int) -> shield.Backup | None:
+        if self.backup is None and source is not None:
+            self.backup = shield.Backup(make_controller(source, "backup_policy"), n_envs, task.policy.action_space.shape or ())
+        return self.backup
+
+    def _hold(self, last: Tensor) -> None:
+        self.last, self.span, self.is_pending = last, th.stack([last, last]), False
+
+    def take_over(self, task: Task, obs: Tensor, last: Tensor, backup_policy: FunctionLike | None) -> None:
+        """The plants are at rest under another's actions."""
+        self.state = task.policy.window.rest(obs, last)
+        self._hold(last)
+        if (backup := self._backup(task, backup_policy, len(obs))) is not None:
+            backup.take_over(task.raw(obs), task.policy.to_actions(last))
+
+    def see(self, policy: WindowPolicy, obs: Tensor) -> Tensor:
+        """The states of the plants, which now show these flat observations. Those that are not finite are left as they were."""
+        window, n = policy.window, obs.shape[1]
+        if self.state is None or self.last is None or self.span is None or len(self.state) != len(obs):
+            self.reset()
+            self._hold(obs.new_full((len(obs), window.action_size), th.nan))
+            self.state = window.start(obs)
+            return self.state
+        state, self.last, self.span = self.state.to(obs), self.last.to(obs), self.span.to(obs)
+        obs, has_last = obs.where(obs.isfinite(), state[:, :n]), self.last[:, :1].isfinite()
+        if state.shape[1] != window.size:
+            state = th.where(has_last, window.rest(obs, self.last), window.start(obs))
+        elif self.is_pending and not th.equal(obs, state[:, :n]):
+            state = th.where(has_last, window.shift(state, self.last, obs), state)
+        self.state = th.cat([obs, state[:, n:]], dim=1)
+        return self.state
+
+    def _reach(self, policy: WindowPolicy) -> Tensor:
+        """(2, environments, dim(a)) the bounds of what is within the limit on a change, wherever the actuators really are."""
+        assert self.span is not None
+        most = th.inf if policy.actions.max_change is None else policy.actions.max_change
+        low, high = (self.span[1] - most).nan_to_num(-1.0).clamp(min=-1), (self.span[0] + most).nan_to_num(1.0).clamp(max=1)
+        # They cross if the limit has been tightened since.
+        return th.where(low > high, policy.actions.nearest(self.span.mean(0)), th.stack([low, high]))
+
+    def warm_up(self, task: Task, source: FunctionLike, states: Tensor) -> Tensor:
+        """What the controller of the warm-up wants."""
+        if self.warmup is None:
+            shape = task.policy.action_space.shape or ()
+            self.warmup = ControllerBank(make_controller(source, "warmup_policy"), len(states), shape, "warmup_policy")
+        return task.policy.to_vectors(self.warmup(task.raw(states)))
+
+    def admit(self, task: Task, wanted: Tensor | None, watch: Watch | None) -> Tensor:
+        """The vectors to apply in the states that were last seen. Where none is ``wanted``, the last are held."""
+        assert self.state is not None and self.last is not None and self.span is not None
+        reach, held = self._reach(task.policy), self.last.where(self.last.isfinite(), self.span[0])
+        if wanted is None or not wanted.isfinite().all():
+            if held.isnan().any():
+                raise ValueError("obs holds NaN or infinity, or the policy has given that, and there is no action to hold.")
+            wanted, watch = held, None
+        actions = wanted = wanted.clamp(*reach)
+        if watch is not None:
+            backup = self._backup(task, watch.backup_policy, len(wanted))
+            actions = shield.guard(task, watch.penalty, self.state, wanted, reach, backup, watch.is_trained)
+            self.n_guarded += len(actions)
+            self.n_overruled += int((actions != wanted).any(1).sum())
+        self.span, self.is_pending = th.stack([self.span[0].fmin(actions), self.span[1].fmax(actions)]), True
+        return actions
+
+    def commit(self, policy: WindowPolicy, applied: Tensor, next_obs: Tensor, dones: np.ndarray) -> None:
+        """These vectors were applied, and the plants now show these flat observations."""
+        assert self.state is not None
+        state, window = self.state.to(next_obs), policy.window
+        next_obs, has_ended = (
+            next_obs.where(next_obs.isfinite(), state[:, : window.obs_size]),
+            th.as_tensor(dones).to(state.device)[:, None],
+        )
+        following = window.shift(state, applied, next_obs) if state.shape[1] == window.size else window.rest(next_obs, applied)
+        self.state = th.where(has_ended, window.start(next_obs), following)
+        self._hold(applied.masked_fill(has_ended, th.nan))
+        if self.warmup is not None:
+            self.warmup.reset(dones)
+        if self.backup is not None and self.backup.asked is not None:
+            is_own = ((policy.to_vectors(self.backup.asked[1]) - applied).abs() < 1e-5).all(1).cpu().numpy()
+            self.backup.commit(policy.to_actions(applied), is_own | (self.warmup is not None), dones)
+        elif self.backup is not None:
+            self.backup.bank.reset(dones)
+
+
+def predict(
+    task: Task,
+    watch: Watch,
+    obs: Batch,
+    state: tuple[np.ndarray, ...] | None,
+    episode_start: np.ndarray | None,
+    deterministic: bool,
+) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+    """The policy's ``predict`` through a gate of the caller's own, whose backup travels at the end of the state."""
+    gate, policy = Gate(), task.policy
+    if state is not None and state[-1].dtype == object:
+        state, gate.backup = state[:-1] or None, copy(state[-1][0])
+        gate.backup.bank = gate.backup.bank.copies(range(len(gate.backup.bank.controllers)))
+        gate.backup.bank.reset(np.broadcast_to(np.asarray(episode_start, bool), len(gate.backup.bank.controllers)))
+
+    def guard(states: Tensor, wanted: Tensor) -> Tensor:
+        last, has_last = policy.window.last_action(states) if policy.window.n_actions > 0 else (wanted, wanted > 1)
+        gate.state = states
+        gate._hold(last.where(has_last, th.nan))
+        actions = gate.admit(task, wanted, watch)
+        gate.commit(policy, actions, states[:, : policy.layout.size], np.zeros(len(states), bool))
+        return actions
+
+    actions, state = policy.predict(obs, state, episode_start, deterministic, guard)
+    return actions, state if gate.backup is None else (*(state or ()), np.array([gate.backup]))
