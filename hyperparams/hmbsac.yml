@@ -1,5 +1,5 @@
-# Every entry uses the class's own defaults, and adds only what describes the task: its length, its discount, its
-# wrappers and arguments, and when an episode ends. mbsac.yml has the same entries. The results are in docs/hmbsac.md.
+# For hmbsac and mbsac. Every entry uses the class's own defaults, and adds only what describes the task: its length, its
+# discount, and its wrappers and arguments. The results are in docs/hmbsac.md.
 
 default:
   policy: MlpPolicy
@@ -31,54 +31,54 @@ InvertedPendulum-v5:
   policy: MlpPolicy
   n_timesteps: 8000
 
+InvertedDoublePendulum-v5:
+  policy: MlpPolicy
+  n_timesteps: 10000
+
 Reacher-v5:
   policy: MlpPolicy
   n_timesteps: 10000
   gamma: 0.95
-  termination_fn: sb3_ext.hmbsac.termination_fns.never
 
 HalfCheetah-v5:
   policy: MlpPolicy
   n_timesteps: 33000
-  termination_fn: sb3_ext.hmbsac.termination_fns.never
 
 Swimmer-v5:
   policy: MlpPolicy
   n_timesteps: 33000
   gamma: 0.999
-  termination_fn: sb3_ext.hmbsac.termination_fns.never
 
 Hopper-v5:
   policy: MlpPolicy
   n_timesteps: 33000
   # At 0.99, one lunge forward is worth more than staying up for good.
   gamma: 0.995
-  termination_fn: sb3_ext.hmbsac.termination_fns.hopper
 
 Walker2d-v5:
   policy: MlpPolicy
   n_timesteps: 33000
   gamma: 0.995
-  termination_fn: sb3_ext.hmbsac.termination_fns.walker2d
 
 Ant-v5:
   policy: MlpPolicy
   n_timesteps: 33000
   gamma: 0.995
   env_kwargs: {include_cfrc_ext_in_observation: false}
-  termination_fn: sb3_ext.hmbsac.termination_fns.ant
 
 LunarLanderContinuous-v3:
   policy: MlpPolicy
   n_timesteps: 30000
 
-# These two need the benchmarks extra, and --gym-packages shimmy.
+# These need the benchmarks extra, and --gym-packages shimmy.
 dm_control/finger-spin-v0: &control_suite
   policy: MlpPolicy
   n_timesteps: 15000
   env_wrapper: [gymnasium.wrappers.FlattenObservation, {rl_zoo3.wrappers.FrameSkip: {skip: 2}}]
 
 dm_control/walker-walk-v0: *control_suite
+
+dm_control/reacher-hard-v0: *control_suite
 
 SB3Ext/Heater-v0:
   policy: MlpPolicy

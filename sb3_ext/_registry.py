@@ -15,11 +15,13 @@ class Algorithm:
     """One ``--algo``. Its parts are named and not imported, so that reading the table costs nothing.
 
     :param family: The folder that holds it. ``views.py`` there draws what ``sb3-ext inspect`` shows.
+    :param entries_of: The algorithm whose hyperparameter file it shares.
     """
 
     name: str
     class_name: str
     family: str
+    entries_of: str | None = None
 
     @property
     def cls(self) -> Any:
@@ -27,14 +29,14 @@ class Algorithm:
 
     @property
     def hyperparams(self) -> Path:
-        return HYPERPARAMS_FOLDER / f"{self.name}.yml"
+        return HYPERPARAMS_FOLDER / f"{self.entries_of or self.name}.yml"
 
 
 ALGORITHMS = {
     row.name: row
     for row in (
         Algorithm("hmbsac", "HMBSAC", "hmbsac"),
-        Algorithm("mbsac", "MBSAC", "hmbsac"),
+        Algorithm("mbsac", "MBSAC", "hmbsac", entries_of="hmbsac"),
         Algorithm("gail", "GAIL", "gail"),
         Algorithm("dac", "DAC", "gail"),
         Algorithm("bc", "BC", "gail"),

@@ -1,7 +1,7 @@
 """One step of learning: train the model on a batch, imagine, and update an agent.
 
-Its shapes never change. Nothing in it reads a value back, branches on data or picks a member in Python, so it compiles in
-pieces and is captured whole as a CUDA graph.
+Its shapes never change. Nothing in it reads a value back, branches on data or picks a member in Python, so it compiles, and
+is captured whole as a CUDA graph.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch as th
 from torch import Tensor
 
 from sb3_ext.offpolicy import losses, update
-from sb3_ext.offpolicy.adam import AdamState, adam_step, limit_spikes
+from sb3_ext.offpolicy.adam import AdamState, adam_step, gradients_of, limit_spikes
 from sb3_ext.offpolicy.compiler import Run, eagerly
 from sb3_ext.offpolicy.networks import MLPFunction
 from sb3_ext.offpolicy.scaler import Standardization
@@ -22,7 +22,7 @@ from sb3_ext.world.dynamics import Predictor
 from sb3_ext.world.history import Window
 from sb3_ext.world.imagine import Frame, Rules, Term
 from sb3_ext.world.steps import Steps
-from sb3_ext.world.training import Trainer, train_step
+from sb3_ext.world.training import Trainer, draw_batches, train_step
 
 
 class Agent(NamedTuple):
@@ -75,7 +75,6 @@ class State(NamedTuple):
     :param length: The imagined steps of a rollout. At 0 the agent learns from real steps alone.
     """
 
-    run: Run
     structure: Structure
     learner: Learner
     average: list[Tensor]
@@ -179,64 +178,69 @@ def _apply(state: State, given: Inputs, rollouts: list[Rollout], places: Tensor,
     return found
 
 
-def _step_eta(eta: AdamState, gradients: list[Tensor], rate: Tensor) -> None:
-    adam_step(eta, limit_spikes(eta, gradients), rate)
-
-
-def _roll_out(
-    state: State, given: Inputs, predictor: Predictor, leaves: list[Tensor], start: Tensor, *courses: Tensor
-) -> Rollout:
-    """With gradients toward the ``leaves``, which are the actor's weights and then η's."""
-    n_weights, run, frame = len(state.learner.actor.weights), state.run, given.frame
-    run_model = run if state.trainer.is_traceable else eagerly
-    eta, states, steps = None if state.eta is None else (leaves[n_weights:], given.beta), [start], []
-    for index, (deal, *rest) in enumerate(zip(given.deals, *courses, strict=False)):
-        # Every state asks for a gradient, so that one compiled function serves every step.
-        now = states[-1] if 0 < index < state.structure.horizon else states[-1].detach().requires_grad_(th.is_grad_enabled())
-        following, *others = run_model(_advance, frame, predictor, given.agent, leaves[:n_weights], eta, deal, now, *rest)
-        states.append(following)
-        steps.append(others)
-    path, (actions, log_probs) = th.stack(states), map(th.stack, zip(*steps, strict=True))
-    flat = [part.flatten(0, 1) for part in (path[:-1], actions, path[1:])]
+def _roll_out(run: Run, state: State, given: Inputs, predictor: Predictor, weights: list[Tensor], *courses: Tensor) -> Rollout:
+    """:param weights: The actor's, and then η's.
+    :param courses: The first states, and then those of ``_advance`` for each step.
+    """
+    n_weights, frame = len(state.learner.actor.weights), given.frame
+    eta, states, actions, log_probs = None if state.eta is None else (weights[n_weights:], given.beta), [courses[0]], [], []
+    for index, deal in enumerate(given.deals):
+        now = states[-1] if 0 < index < state.structure.horizon else states[-1].detach()
+        if not th.compiler.is_compiling():
+            # Every state asks for a gradient, so that one compiled piece serves every step.
+            now.requires_grad_(th.is_grad_enabled())
+        parts = frame, predictor, given.agent, weights[:n_weights], eta, deal, now
+        following, action, log_prob = run(_advance, *parts, *[course[index] for course in courses[1:]])
+        states, actions, log_probs = [*states, following], [*actions, action], [*log_probs, log_prob]
+    path, taken, log_prob = th.stack(states), th.stack(actions), th.stack(log_probs)
+    flat = [part.flatten(0, 1) for part in (path[:-1], taken, path[1:])]
     reward, chance = imagine.judge(run, frame, state.trainer.outcomes, given.rules, flat)
-    return Rollout(path, actions, log_probs, reward.view_as(log_probs), 1 - chance.view_as(log_probs))
+    return Rollout(path, taken, log_prob, reward.view_as(log_prob), 1 - chance.view_as(log_prob))
 
 
-def _with_terms(state: State, given: Inputs, predictor: Predictor, rollouts: list[Rollout]) -> list[Rollout]:
+def _with_terms(run: Run, given: Inputs, predictor: Predictor, rollouts: list[Rollout]) -> list[Rollout]:
     parts = [(each.states[:-1], each.action, each.states[1:]) for each in rollouts]
-    steps = [th.cat(fields).flatten(0, 1) for fields in zip(*parts, strict=True)]
-    run = state.run if state.trainer.is_traceable else eagerly
+    steps = [th.cat([part[field] for part in parts]).flatten(0, 1) for field in range(3)]
     total = th.stack([term(run, given.frame, predictor, steps) for term in given.terms]).sum(0)
     added = total.view(-1, len(given.going_on)).split([len(each.reward) for each in rollouts])
-    return [each._replace(reward=each.reward + more) for each, more in zip(rollouts, added, strict=True)]
+    return [Rollout(*each[:3], each.reward + more, each.survival) for each, more in zip(rollouts, added, strict=True)]
 
 
-def learn_step(state: State, given: Inputs) -> Report:
-    run, trainer, window, structure = state.run, state.trainer, given.frame.window, state.structure
-    n, device, with_gradients = len(given.going_on), given.going_on.device, structure.horizon > 0 and state.with_actor
-    model_loss = train_step(run, trainer, given.frame.units, given.model_rates) if state.trains_model else 0 * given.beta
-    start, goes_on, places, outside, real = run(
-        _begin, trainer.steps, state.chains, given, state.length, th.rand(4, n, device=device)
-    )
-    noise = given.agent.actions.noise(th.randn(state.length + 3, n, window.action_size, device=device))
-    rollouts, predictor, for_actor = [real], trainer.predictor.trusted(), None
-    leaves = [
-        weight.detach().requires_grad_() for weight in state.learner.actor.weights + (state.eta.weights if state.eta else [])
-    ]
-    with th.set_grad_enabled(structure.horizon > 0):
-        if state.length > 0:
-            shocks = given.noise_share * th.randn(state.length, n, window.obs_size, device=device)
-            rollouts.insert(0, _roll_out(state, given, predictor, leaves, start, noise[3:], shocks, outside))
-        rollouts = _with_terms(state, given, predictor, rollouts) if given.terms else rollouts
-        if with_gradients:
-            weights = leaves[: len(state.learner.actor.weights)]
-            parts = structure, state.learner, given.setting, given.agent, weights, rollouts[0], noise[2]
-            loss, log_prob = run(update.actor_objective, *parts)
-            gradients = list(th.autograd.grad(loss, leaves))
-            for_actor = gradients[: len(weights)], loss.detach(), log_prob
-            if state.eta is not None:
-                run(_step_eta, state.eta, gradients[len(weights) :], given.setting.learning_rate)
-    first, *_ = rollouts = [each.detach() for each in rollouts]
-    found = run(_apply, state, given, rollouts, places, noise[:3], for_actor)
+def _learn(run: Run, state: State, given: Inputs, batches: Tensor, uniform: Tensor, normal: Tensor, shocks: Tensor) -> Report:
+    trainer, weights, noise = state.trainer, state.learner.actor.weights, given.agent.actions.noise(normal)
+    model_loss = run(train_step, trainer, given.frame.units, given.model_rates, batches) if state.trains_model else 0 * given.beta
+    start, goes_on, places, outside, real = run(_begin, trainer.steps, state.chains, given, state.length, uniform)
+    predictor, courses = trainer.predictor.trusted(), (start, noise[3:], given.noise_share * shocks, outside)
+
+    def imagined(leaves: list[Tensor]) -> list[Rollout]:
+        rollouts = [_roll_out(run, state, given, predictor, leaves, *courses), real] if state.length > 0 else [real]
+        return _with_terms(run, given, predictor, rollouts) if given.terms else rollouts
+
+    def objective(leaves: list[Tensor]) -> tuple[Tensor, Any]:
+        rollouts, parts = imagined(leaves), (state.structure, state.learner, given.setting, given.agent)
+        loss, log_prob = run(update.actor_objective, *parts, leaves[: len(weights)], rollouts[0], noise[2])
+        return loss, (log_prob, [list(each) for each in rollouts])
+
+    leaves, for_actor = weights if state.eta is None else weights + state.eta.weights, None
+    if state.structure.horizon > 0 and state.with_actor:
+        gradients, loss, (log_prob, fields) = gradients_of(objective, leaves)
+        rollouts, for_actor = [Rollout(*each) for each in fields], (gradients[: len(weights)], loss, log_prob)
+        if state.eta is not None:
+            adam_step(state.eta, limit_spikes(state.eta, gradients[len(weights) :]), given.setting.learning_rate)
+    else:
+        with th.no_grad():
+            rollouts = imagined(leaves)
+    found, first = run(_apply, state, given, rollouts, places, noise[:3], for_actor), rollouts[0]
     last_steps = [first.states[-2], first.action[-1], first.states[-1]]
-    return Report(th.cat([found, model_loss[None]]), last_steps, goes_on & (state.chains.alive[-n:] > 0.5))
+    return Report(th.cat([found, model_loss[None]]), last_steps, goes_on & (first.survival.prod(0) > 0.5))
+
+
+def learn_step(fixed: tuple[Run, bool, State], given: Inputs) -> Report:
+    """:param fixed: What runs the step, whether it calls a function of the user's, and the state.
+
+    The user's functions run eagerly, so a step with any compiles in pieces around them.
+    """
+    (run, calls_user, state), n, device = fixed, len(given.going_on), given.going_on.device
+    shapes = (state.length + 3, n, given.frame.window.action_size), (state.length, n, given.frame.window.obs_size)
+    draws = draw_batches(state.trainer), th.rand(4, n, device=device), *(th.randn(shape, device=device) for shape in shapes)
+    return _learn(run, state, given, *draws) if calls_user else run(_learn, eagerly, state, given, *draws)

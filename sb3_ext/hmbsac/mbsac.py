@@ -28,7 +28,7 @@ from sb3_ext.hmbsac.learner import Chains, Inputs, Report, State, learn_step
 from sb3_ext.hmbsac.policies import MBSACPolicy
 from sb3_ext.offpolicy.cloning import clone_actor
 from sb3_ext.offpolicy.compiled_sac import CompiledSAC
-from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, UpdateRunner
+from sb3_ext.offpolicy.compiler import MIN_UPDATES_TO_COMPILE, UpdateRunner, eagerly
 from sb3_ext.offpolicy.losses import value_range
 from sb3_ext.offpolicy.update import Setting
 from sb3_ext.plants.algorithm import ModelBased
@@ -343,9 +343,7 @@ class MBSAC(ModelBased, CompiledSAC):
             *tensors[8:].chunk(2),
         )
         parts = structure._replace(horizon=horizon), learner._replace(values=policy.values), policy.average_actor.detached()
-        return State(
-            self._update_runner(), *parts, None, self._rollouts("agent", batch_size), trainer, length, trains_model, True
-        ), inputs
+        return State(*parts, None, self._rollouts("agent", batch_size), trainer, length, trains_model, True), inputs
 
     def _rollouts(self, whose: str, batch_size: int) -> Chains:
         n = max(self.n_rollouts, batch_size)
@@ -355,13 +353,14 @@ class MBSAC(ModelBased, CompiledSAC):
 
     def _run_steps(self, whose: str, state: State, inputs: Inputs, with_actor: list[bool]) -> Report:
         """One step for each flag. The report has the sums of their losses."""
-        graphs, task = self._update_runner().graphs, self._task()
-        for function in (*task.rules, task.limits and task.limits.constraint_fn):
-            if function is not None and function.needs_cpu:
-                graphs.give_up(f"{function.name} runs on the CPU")
-        steps = {
-            flag: graphs.bind((whose, flag), learn_step, state._replace(with_actor=flag), inputs) for flag in set(with_actor)
-        }
+        runner, task = self._update_runner(), self._task()
+        functions = [function for function in (*task.rules, task.limits and task.limits.constraint_fn) if function is not None]
+        for name in [function.name for function in functions if function.needs_cpu]:
+            runner.graphs.give_up(f"{name} runs on the CPU")
+        # The critics' head start would not repay a compile.
+        run = runner if state.trainer.is_traceable and (self._n_updates > 0 or any(with_actor)) else eagerly
+        fixed = {flag: (run, bool(functions), state._replace(with_actor=flag)) for flag in set(with_actor)}
+        steps = {flag: runner.graphs.bind((whose, flag), learn_step, each, inputs) for flag, each in fixed.items()}
         total = inputs.beta.new_zeros(4)
         for flag in with_actor:
             total += (report := steps[flag]()).losses

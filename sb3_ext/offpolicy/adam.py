@@ -1,10 +1,11 @@
 """Adam as a tensor function that a compiler can fuse, working on the state of an ordinary ``torch.optim.Adam``."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch as th
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
 # Without it, the moments of a dead unit decay into denormal numbers, which CPUs handle very slowly.
@@ -32,17 +33,16 @@ def adam_state(optimizer: th.optim.Optimizer, group: int = 0) -> AdamState:
     return AdamState(weights, [state["exp_avg"] for state in states], [state["exp_avg_sq"] for state in states], step)
 
 
-def gradients_of(
-    loss: Callable[[list[Tensor]], tuple[Tensor, Tensor]], weights: list[Tensor]
-) -> tuple[list[Tensor], Tensor, Tensor]:
-    """The gradients of a function's first result, and both its results. Only ``torch.func`` compiles, but it is slower eager."""
+def gradients_of(loss: Callable[[list[Tensor]], tuple[Tensor, Any]], weights: list[Tensor]) -> tuple[list[Tensor], Tensor, Any]:
+    """The gradients of a function's first result, and both its results. Only ``torch.func`` compiles, but it is slow eager."""
     if th.compiler.is_compiling():
-        gradients, (value, other) = th.func.grad_and_value(loss, has_aux=True)(weights)
-        return gradients, value, other
+        gradients, (value, others) = th.func.grad_and_value(loss, has_aux=True)(weights)
+        return gradients, value, others
     with th.enable_grad():
         leaves = [weight if weight.requires_grad else weight.detach().requires_grad_() for weight in weights]
-        value, other = loss(leaves)
-        return list(th.autograd.grad(value, leaves, materialize_grads=True)), value.detach(), other.detach()
+        value, others = loss(leaves)
+        gradients = list(th.autograd.grad(value, leaves, materialize_grads=True))
+    return gradients, value.detach(), tree_map(Tensor.detach, others)
 
 
 def adam_step(state: AdamState, gradients: list[Tensor], learning_rate: Tensor) -> None:

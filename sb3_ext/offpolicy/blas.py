@@ -10,7 +10,7 @@ import torch as th
 from torch import Tensor
 
 NARROW = 32
-# Products with fewer rows, inputs or outputs than this gain nothing from bfloat16.
+# Products with fewer inputs or outputs than this, or fewer rows than ``NARROW``, gain nothing from bfloat16.
 WIDE = 128
 
 
@@ -30,7 +30,7 @@ def bmm(left: Tensor, right: Tensor, bfloat16: bool = False) -> Tensor:
     """:param bfloat16: In compiled code, round the factors and the result of a wide product to it. The sums stay float32."""
     if not th.compiler.is_compiling():
         return th.bmm(left, right)
-    if bfloat16 and min(left.shape[1], right.shape[1], right.shape[2]) >= WIDE:
+    if bfloat16 and left.shape[1] >= NARROW and min(right.shape[1:]) >= WIDE:
         return _Product.apply(left.bfloat16(), right.bfloat16()).float()
     return _Product.apply(left, right)
 

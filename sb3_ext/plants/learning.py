@@ -19,7 +19,7 @@ from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch
 from sb3_ext.offpolicy.base import ExtOffPolicy
-from sb3_ext.offpolicy.compiler import UpdateRunner
+from sb3_ext.offpolicy.compiler import UpdateRunner, eagerly
 from sb3_ext.offpolicy.observations import Normalizer
 from sb3_ext.plants import drift, goals, review, validation
 from sb3_ext.plants.forecast import Record
@@ -56,7 +56,8 @@ PRINTED = ("error_vs_no_change", "reward_error")
 
 
 def _train_step(state: tuple, inputs: tuple) -> Tensor:
-    return training.train_step(*state, *inputs)
+    run, trainer = state
+    return (run if trainer.is_traceable else eagerly)(training.train_step, trainer, *inputs, training.draw_batches(trainer))
 
 
 class ModelLearner(ExtOffPolicy):

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sb3_ext.offpolicy.adam import AdamState, adam_state, adam_step, gradients_of
-from sb3_ext.offpolicy.compiler import Run, eagerly
 from sb3_ext.world.dynamics import Predictor
 from sb3_ext.world.ensemble import Ensemble
 from sb3_ext.world.history import Window
@@ -43,12 +42,13 @@ def make_optimizer(world: WorldModel) -> th.optim.Optimizer:
 
 
 def make_trainer(world: WorldModel, optimizer: th.optim.Optimizer, steps: Steps, batch_size: int, bfloat16: bool) -> Trainer:
-    dynamics, states = world.dynamics, [adam_state(optimizer, group) for group in (0, 1)]
-    leaves = states[0].weights if dynamics.is_traceable else list(dynamics.trainable())
-    networks = dynamics.predictor(bfloat16), world.outcomes(bfloat16)
-    return Trainer(
-        world.window, steps, *networks, states[0], states[1], leaves, (dynamics.n_members, batch_size), dynamics.is_traceable
-    )
+    dynamics, outcomes = world.dynamics, world.outcomes(bfloat16)
+    predictor, (of_dynamics, of_outcomes) = dynamics.predictor(bfloat16), (adam_state(optimizer, group) for group in (0, 1))
+    # The compiler must see that what Adam writes is what the rollouts then read, so they share the very same views.
+    of_dynamics = of_dynamics._replace(weights=getattr(predictor, "weights", of_dynamics.weights))
+    of_outcomes = of_outcomes._replace(weights=outcomes.of_reward + outcomes.of_endings)
+    leaves, shape = of_dynamics.weights if dynamics.is_traceable else list(dynamics.trainable()), (dynamics.n_members, batch_size)
+    return Trainer(world.window, steps, predictor, outcomes, of_dynamics, of_outcomes, leaves, shape, dynamics.is_traceable)
 
 
 def learning_rates(world: WorldModel, given: float | None) -> list[float]:
@@ -96,12 +96,14 @@ def step_outcomes(trainer: Trainer, units: Units, uniform: Tensor, rate: Tensor)
     adam_step(trainer.of_outcomes, gradients_of(loss, trainer.of_outcomes.weights)[0], rate)
 
 
-def _step(trainer: Trainer, units: Units, rates: Tensor, uniform: Tensor) -> Tensor:
+def train_step(trainer: Trainer, units: Units, rates: Tensor, uniform: Tensor) -> Tensor:
+    """One step of Adam for every network, at (2,) ``learning_rates``, on the batches that ``draw_batches`` has drawn.
+
+    It returns the loss of the dynamics.
+    """
     step_outcomes(trainer, units, uniform[-1], rates[1])
     return _step_dynamics(trainer, units, _draw(trainer.steps, uniform[:-1]), rates[0])
 
 
-def train_step(run: Run, trainer: Trainer, units: Units, rates: Tensor) -> Tensor:
-    """One step of Adam for every network, at (2,) ``learning_rates``. It returns the loss of the dynamics."""
-    run = run if trainer.is_traceable else eagerly
-    return run(_step, trainer, units, rates, th.rand(trainer.shape[0] + 1, trainer.shape[1], device=rates.device))
+def draw_batches(trainer: Trainer) -> Tensor:
+    return th.rand(trainer.shape[0] + 1, trainer.shape[1], device=trainer.steps.count.device)
