@@ -27,9 +27,8 @@ def _first_value(model, obs):
 
 def _sac_value(model, obs):
     obs, policy = th.as_tensor(obs), model.policy
-    action = th.nn.functional.pad(policy(obs, deterministic=True), (0, policy.output_dim - policy.action_dim))
-    output = model.critic(th.cat([policy.agent(model._task().normalize, len(obs)).features(obs), action], 1)).mean()
-    return (policy.value_shift[0] + policy.value_scale[0] * output).item()
+    output = model.critic(th.cat([policy.scale()(obs), policy(obs, deterministic=True)], 1)).mean()
+    return (policy.values[0] + policy.values[1] * output).item()
 
 
 def _dac_value(model, obs):

@@ -60,7 +60,9 @@ def loose_tensors(model: BaseAlgorithm) -> dict[str, list[th.Tensor]]:
             return [tensor for part in value for tensor in leaves(part)]
         return [value] if isinstance(value, th.Tensor) else []
 
-    return {name: tensors for name, value in vars(model).items() if (tensors := leaves(value))}
+    # What an algorithm leaves out of its file, it either builds anew or hands over in ``get_checkpoint_state``.
+    left_out = model._excluded_save_params() if hasattr(model, "get_checkpoint_state") else []
+    return {name: tensors for name, value in vars(model).items() if name not in left_out and (tensors := leaves(value))}
 
 
 def _noise_distributions(model: BaseAlgorithm) -> Iterator[StateDependentNoiseDistribution]:

@@ -106,6 +106,7 @@ class CompiledSAC(ExtOffPolicy):
 
     def _runner_state(self) -> dict[str, Any]:
         """For a checkpoint, since each way to run the update rounds differently."""
+        self._record_losses()
         return {"compiled": None if self._runner is None else self._runner.compiled, "bfloat16": self._bfloat16}
 
     def _restore_runner(self, compiled: bool | None, bfloat16: bool = False) -> None:

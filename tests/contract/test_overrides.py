@@ -64,6 +64,7 @@ OTHER_VALUES = dict(
     exogenous=[2],
     history=2,
     max_action_change=0.1,
+    move_cost=0.5,
     observation_limits={2: (-3, 3)},
     base_policy={"tests.support.constant": {"action": [0.5]}},
     buffer_size=12,
@@ -119,7 +120,6 @@ CONTEXT = dict(
     sde_sample_freq=dict(use_sde=True),
     shield=dict(observation_limits={2: (-3, 3)}),
     backup_policy=dict(observation_limits={2: (-3, 3)}),
-    real_trials=dict(learning_starts=2),
 )
 
 

@@ -87,7 +87,7 @@ def test_the_search_space_holds_the_defaults(name):
 
 
 @pytest.mark.parametrize(
-    ("algo", "entry"), [(name, entry) for name in ALGORITHMS for entry in read_mapping(ROOT / "hyperparams" / f"{name}.yml")]
+    ("algo", "entry"), [(name, entry) for name in ALGORITHMS for entry in read_mapping(ALGORITHMS[name].hyperparams)]
 )
 def test_every_yaml_entry_builds_its_model(algo, entry, monkeypatch):
     continuous = "box" in CONTRACTS[algo].actions
