@@ -21,6 +21,14 @@ def make_controller(source: FunctionLike, name: str) -> Any:
     return found() if inspect.isclass(found.func if isinstance(found, functools.partial) else found) else found
 
 
+def try_controller(source: FunctionLike, name: str) -> None:
+    """Raise unless it takes one observation. It is not called, since that could change its state."""
+    try:
+        inspect.signature(make_controller(source, name)).bind(None)
+    except TypeError as error:
+        raise ValueError(f"{name} must return an action when called as {name}(obs), but {error}") from error
+
+
 def pickled(controller: Any) -> bytes | None:
     """None for a controller that holds what cannot be saved, such as a solver or a connection."""
     with contextlib.suppress(Exception):

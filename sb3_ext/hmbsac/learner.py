@@ -171,9 +171,10 @@ def _finish(state: State, given: Inputs, rollouts: list[Rollout], places: Tensor
 
 def _apply(state: State, given: Inputs, rollouts: list[Rollout], places: Tensor, noise: Tensor, for_actor: Any) -> Tensor:
     parts = state.structure, state.learner, given.setting, given.agent, rollouts, noise
-    found = (
-        update.apply_update(*parts, for_actor) if state.structure.horizon > 0 else update.sac_update(*parts, state.with_actor)
-    )
+    if state.structure.horizon > 0:
+        found = update.apply_update(*parts, None if for_actor is None else lambda: for_actor)
+    else:
+        found = update.sac_update(*parts, state.with_actor)
     _finish(state, given, rollouts, places)
     return found
 
@@ -208,7 +209,9 @@ def _with_terms(run: Run, given: Inputs, predictor: Predictor, rollouts: list[Ro
 
 def _learn(run: Run, state: State, given: Inputs, batches: Tensor, uniform: Tensor, normal: Tensor, shocks: Tensor) -> Report:
     trainer, weights, noise = state.trainer, state.learner.actor.weights, given.agent.actions.noise(normal)
-    model_loss = run(train_step, trainer, given.frame.units, given.model_rates, batches) if state.trains_model else 0 * given.beta
+    model_loss = (
+        run(train_step, trainer, given.frame.units, given.model_rates, batches) if state.trains_model else 0 * given.beta
+    )
     start, goes_on, places, outside, real = run(_begin, trainer.steps, state.chains, given, state.length, uniform)
     predictor, courses = trainer.predictor.trusted(), (start, noise[3:], given.noise_share * shocks, outside)
 
@@ -236,11 +239,8 @@ def _learn(run: Run, state: State, given: Inputs, batches: Tensor, uniform: Tens
 
 
 def learn_step(fixed: tuple[Run, bool, State], given: Inputs) -> Report:
-    """:param fixed: What runs the step, whether it calls a function of the user's, and the state.
-
-    The user's functions run eagerly, so a step with any compiles in pieces around them.
-    """
-    (run, calls_user, state), n, device = fixed, len(given.going_on), given.going_on.device
+    """:param fixed: What runs the step, whether that is in pieces, between which the user's functions run eagerly, and the state."""
+    (run, in_pieces, state), n, device = fixed, len(given.going_on), given.going_on.device
     shapes = (state.length + 3, n, given.frame.window.action_size), (state.length, n, given.frame.window.obs_size)
     draws = draw_batches(state.trainer), th.rand(4, n, device=device), *(th.randn(shape, device=device) for shape in shapes)
-    return _learn(run, state, given, *draws) if calls_user else run(_learn, eagerly, state, given, *draws)
+    return _learn(run, state, given, *draws) if in_pieces else run(_learn, eagerly, state, given, *draws)

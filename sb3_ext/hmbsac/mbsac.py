@@ -359,7 +359,8 @@ class MBSAC(ModelBased, CompiledSAC):
             runner.graphs.give_up(f"{name} runs on the CPU")
         # The critics' head start would not repay a compile.
         run = runner if state.trainer.is_traceable and (self._n_updates > 0 or any(with_actor)) else eagerly
-        fixed = {flag: (run, bool(functions), state._replace(with_actor=flag)) for flag in set(with_actor)}
+        # Pieces compile sooner than the whole does, which suits an agent that gets only some of the updates.
+        fixed = {flag: (run, bool(functions) or whose != "agent", state._replace(with_actor=flag)) for flag in set(with_actor)}
         steps = {flag: runner.graphs.bind((whose, flag), learn_step, each, inputs) for flag, each in fixed.items()}
         total = inputs.beta.new_zeros(4)
         for flag in with_actor:

@@ -33,7 +33,9 @@ def adam_state(optimizer: th.optim.Optimizer, group: int = 0) -> AdamState:
     return AdamState(weights, [state["exp_avg"] for state in states], [state["exp_avg_sq"] for state in states], step)
 
 
-def gradients_of(loss: Callable[[list[Tensor]], tuple[Tensor, Any]], weights: list[Tensor]) -> tuple[list[Tensor], Tensor, Any]:
+def gradients_of(
+    loss: Callable[[list[Tensor]], tuple[Tensor, Any]], weights: list[Tensor]
+) -> tuple[list[Tensor], Tensor, Any]:
     """The gradients of a function's first result, and both its results. Only ``torch.func`` compiles, but it is slow eager."""
     if th.compiler.is_compiling():
         gradients, (value, others) = th.func.grad_and_value(loss, has_aux=True)(weights)

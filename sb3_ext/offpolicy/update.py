@@ -182,12 +182,12 @@ def apply_update(
     agent: Agent,
     rollouts: list[Rollout],
     noise: Tensor,
-    for_actor: tuple[list[Tensor], Tensor, Tensor] | None,
+    for_actor: Callable[[], tuple[list[Tensor], Tensor, Tensor]] | None,
 ) -> Tensor:
     """Step the critics and their targets, and perhaps the actor and the entropy coefficient.
 
     :param noise: (n, batch, dim(a)) for the actions after each of the rollouts.
-    :param for_actor: The gradients of ``actor_objective``, and its results.
+    :param for_actor: Gives the gradients of ``actor_objective``, and its results. It is called after the critics' step.
     :return: The critic, actor and entropy coefficient losses; 0 for one that was not stepped.
     """
     features, actions, targets, row_weights = critic_rows(structure, learner, setting, agent, rollouts, noise)
@@ -202,7 +202,7 @@ def apply_update(
 
     actor_loss = ent_coef_loss = th.zeros_like(critic_loss)
     if for_actor is not None:
-        gradients, actor_loss, log_prob = for_actor
+        gradients, actor_loss, log_prob = for_actor()
         gradients = limit_spikes(learner.actor, gradients) if structure.horizon > 0 else gradients
         adam_step(learner.actor, gradients, setting.learning_rate)
         if structure.learn_ent_coef:
@@ -230,5 +230,5 @@ def sac_update(
     def objective(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
         return actor_objective(structure, learner, setting, agent, weights, rollouts[0], noise[-1], cloning)
 
-    for_actor = gradients_of(objective, learner.actor.weights) if with_actor else None
+    for_actor = (lambda: gradients_of(objective, learner.actor.weights)) if with_actor else None
     return apply_update(structure, learner, setting, agent, rollouts, noise, for_actor)

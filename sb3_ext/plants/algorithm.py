@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from tqdm.auto import tqdm
 
 from sb3_ext.common.arguments import require_count, resolve_function
-from sb3_ext.common.feedback import pickled
+from sb3_ext.common.feedback import pickled, try_controller
 from sb3_ext.common.patching import shadowed
 from sb3_ext.common.replay import close_episodes
 from sb3_ext.common.saved_models import ModelPath, pickled_names
@@ -74,7 +74,7 @@ class ModelBased(ModelLearner):
             if isinstance(source := getattr(self, name, None), Missing):
                 source()
             elif source is not None:
-                resolve_function(source, name)
+                (try_controller if name.endswith("policy") else resolve_function)(source, name)
         self._task()
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:

@@ -16,7 +16,7 @@ from sb3_ext.common.arguments import constructor_parameters
 from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.yaml_files import read_mapping
 from tests.algorithms import CONTRACTS, IDLE, tiny_flags
-from tests.support import ROOT, differences, sb3_ext, zoo
+from tests.support import differences, sb3_ext, zoo
 
 
 def test_train_enjoy_continue_and_inspect(name, monkeypatch, capsys):

@@ -1,7 +1,5 @@
 """The defaults, and the settings that have no meaning."""
 
-import inspect
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -40,6 +38,12 @@ from tests.support import differences
         (dict(observation_limits={2: (0, 1)}, real_ratio=1), "fits none"),
         (dict(max_action_change=0), "no room to move"),
         (dict(max_action_change=[1, 2]), "one for each action"),
+        (dict(move_cost=-1), "move_cost must be"),
+        (dict(reward_fn=lambda obs, action, next_obs: action), r"reward_fn must return shape \(batch,\)"),
+        (dict(termination_fn=lambda obs: obs), r"called as termination_fn\(obs, action, next_obs\)"),
+        (dict(start_state_fn=lambda n: th.zeros(n, 2)), r"start_state_fn\(n\) must return"),
+        (dict(start_state_fn=lambda: th.zeros(3)), r"start_state_fn\(n\) must return"),
+        (dict(backup_policy=lambda obs, time: obs), r"backup_policy\(obs\)"),
         (dict(beta=-1), "beta must be"),
         (dict(rollout_length="lin_5"), "rollout_length must be"),
         (dict(ent_coef="automatic"), "ent_coef must be"),
@@ -52,17 +56,9 @@ def test_refused_at_construction(kwargs, message):
         tiny("hmbsac", **kwargs)
 
 
-@pytest.mark.parametrize(
-    ("kwargs", "message"),
-    [
-        (dict(reward_fn=lambda obs, action, next_obs: action), r"reward_fn must return shape \(batch,\)"),
-        (dict(reward_fn=lambda obs, action, next_obs: action[:, 0] / 0), "NaN or infinity"),
-        (dict(start_state_fn=lambda n: th.zeros(n, 2)), "start_state_fn"),
-    ],
-)
-def test_a_wrong_function_stops_training_before_the_agent_learns_from_it(kwargs, message):
-    model = tiny("hmbsac", **kwargs)
-    with pytest.raises(ValueError, match=message):
+def test_a_reward_that_is_not_finite_stops_training_before_the_agent_learns_from_it():
+    model = tiny("hmbsac", reward_fn=lambda obs, action, next_obs: action[:, 0] / 0)
+    with pytest.raises(ValueError, match="NaN or infinity"):
         model.learn(30)
     assert model._n_updates == 0
 
@@ -98,25 +94,17 @@ def test_a_given_number_of_updates_is_made_after_every_step():
 
 @pytest.mark.parametrize(
     "settings",
-    [dict(real_ratio=0.5), dict(rollout_n_steps=4), dict(gradient_horizon=3), dict(sampling="ds"), dict(start_focus=0)],
+    [dict(real_ratio=0.5), dict(rollout_n_steps=4), dict(gradient_horizon=3), dict(sampling="ds"), dict(rollout_length=9)],
 )
 def test_each_setting_changes_what_is_learned(settings):
     assert any("critic" in name for name in differences(tiny("hmbsac").learn(20), tiny("hmbsac", **settings).learn(20)))
 
 
-def test_hmbsac_spells_out_mbsacs_arguments_with_the_same_defaults():
-    plain, optimistic = (
-        [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()] for cls in (MBSAC, HMBSAC)
-    )
-    assert optimistic[:-2] == plain
-
-
 def test_the_defaults_set_what_the_user_leaves_out(monkeypatch):
     monkeypatch.setattr(defaults, "SCARCE", 40)
     model = tiny("mbsac", gradient_steps=None, model_train_freq=None, learning_starts=19, train_freq=1).learn(46)
-    assert model._n_updates == sum(max(round(120 / n), 3) for n in range(20, 47))
+    assert model._n_updates == sum(max(round(40 / n), 1) for n in range(20, 47))
     assert model.world_model.n_fits == 2
-    assert [tiny("mbsac", env, learning_starts=None).learning_starts for env in ("Pendulum-v1", "Hopper-v5")] == [128, 1568]
 
 
 @pytest.mark.parametrize(("saved", "given"), [(0, 2), (2, 0)])

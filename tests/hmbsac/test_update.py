@@ -10,9 +10,9 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch.testing import assert_close
 
-from sb3_ext import HMBSAC, MBSAC
+from sb3_ext import MBSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
-from sb3_ext.hmbsac import learner, mbsac
+from sb3_ext.hmbsac import mbsac
 from sb3_ext.offpolicy import compiler, update
 from sb3_ext.offpolicy.compiler import UpdateRunner
 from tests.algorithms import tiny
@@ -63,8 +63,9 @@ def test_losses_gradients_and_step_equal_sb3s(monkeypatch):
     )
     stock.set_logger(Logger(None, []))
     stock.train(1, 32)
-    batch = update.Batch(obs, action, reward, next_obs, 0.9 * (1 - done))
-    our_losses = update.sac_update(structure, learner, batch, noise, th.tensor(1e-2), True)
+    batch = [update.Rollout.of(obs, action, reward, next_obs, done)]
+    setting, agent = update.Setting(*th.tensor([1e-2, 1e-2, 0.9, 1, 1])), update.GaussianAgent(ours.actor.function)
+    our_losses = update.sac_update(structure, learner, setting, agent, batch, noise, True)
 
     stock_losses = [stock.logger.name_to_value[f"train/{name}_loss"] for name in ("critic", "actor", "ent_coef")]
     assert our_losses.tolist() == pytest.approx(stock_losses, rel=1e-4)
@@ -108,43 +109,22 @@ tiny("mbsac", torch_compile=True).learn(20)
     assert "RuntimeError: torch_compile=True, but compiling failed" in result.stderr
 
 
-@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
-def test_the_update_in_one_function_is_the_update_in_two(env, monkeypatch):
-    def in_two(structure, weights, setting, agent, trajectory, real, noise):
-        leaves = [weight.detach().requires_grad_() for weight in weights.actor.weights]
-        parts = weights.critic.weights, weights.log_ent_coef.weights, setting, agent.using(leaves), trajectory, noise
-        loss, log_prob = learner.actor_objective(structure, *parts)
-        for_actor = list(th.autograd.grad(loss, leaves)), log_prob
-        return learner.apply_update(structure, weights, setting, agent, trajectory, real, noise, for_actor)[[0, 0, 1]]
-
-    whole = tiny("hmbsac", env, gradient_horizon=0).learn(20)
-    monkeypatch.setattr(learner, "whole_update", in_two)
-    assert_close(snapshot(whole), snapshot(tiny("hmbsac", env, gradient_horizon=0).learn(20)))
-
-
 def test_policy_delay():
     model = tiny("mbsac", policy_delay=3).learn(42)
     steps = [next(iter(optimizer.state.values()))["step"] for optimizer in (model.critic_optimizer, model.actor_optimizer)]
     assert steps == [model._n_updates, model._n_updates // 3] == [30, 10]
 
 
-@pytest.mark.parametrize("horizon", [0, 2])
-def test_real_ratio_1_fits_no_model_and_leaves_eta_out(horizon):
-    model = tiny("hmbsac", real_ratio=1, gradient_horizon=horizon)
-    before = snapshot(model)
-    eta_rows, eta_columns = (model.critic.weights[0][:, -3:], model.actor.weights[-2][:, [1, 2, 3, 5, 6, 7]].clone())
-    eta_rows_before = eta_rows.clone()
-    model.learn(50)
-    assert isinstance(model, HMBSAC) and model._n_updates > 0 and model._starts is None
-    assert not [name for name in differences(before, model) if "dynamics" in name or "n_fits" in name]
-    assert_close(eta_rows, eta_rows_before)
-    assert_close(model.actor.weights[-2][:, [1, 2, 3, 5, 6, 7]], eta_columns)
+def test_real_ratio_1_trains_no_model_and_no_explorer():
+    model = tiny("hmbsac", ToyEnv(), real_ratio=1)
+    changed = differences(snapshot(model), model.learn(50))
+    assert any("'actor." in name for name in changed) and not [name for name in changed if "members" in name or "eta." in name]
 
 
 def test_a_fixed_entropy_coefficient_stays_and_can_be_set_at_load():
     tiny("mbsac").learn(30).save("model")
     model = MBSAC.load("model", gym.make("Pendulum-v1"), ent_coef=0.05).learn(40)
-    assert model.logger.name_to_value["train/ent_coef"] == pytest.approx(0.05)
+    assert model.policy.log_ent_coef.exp().item() == pytest.approx(0.05)
 
 
 def test_auto_goes_on_eagerly_where_pytorch_refuses_to_compile(monkeypatch):
@@ -181,9 +161,9 @@ def test_bfloat16_is_for_compiled_code_on_a_cpu_that_has_it_and_a_resume_keeps_t
     monkeypatch.setattr(th.cpu, "get_capabilities", lambda: {"avx512_bf16": is_fast})
     for name in ("hmbsac", "dac"):
         model = tiny(name, torch_compile=compiled).learn(1)
-        assert model._structure().critic.bfloat16 == model.get_checkpoint_state()["bfloat16"] == expected
+        assert model._learner()[0].critic.bfloat16 == model.get_checkpoint_state()["bfloat16"] == expected
         model.set_checkpoint_state(model.get_checkpoint_state() | {"bfloat16": False})
-        assert not model._structure().critic.bfloat16
+        assert not model._learner()[0].critic.bfloat16
 
 
 def test_the_first_termination_compiles_nothing_anew(monkeypatch):
@@ -199,4 +179,4 @@ def test_the_first_termination_compiles_nothing_anew(monkeypatch):
     ).learn(14)
     n_graphs, model.replay_buffer.dones[5], model.replay_buffer.rewards[5] = len(graphs), 1, -1e4
     model.learn(20, reset_num_timesteps=False)
-    assert model.world_model.endings.has_seen_any() and len(graphs) == n_graphs > 0
+    assert model.world_model.endings[0].isfinite() and len(graphs) == n_graphs > 0

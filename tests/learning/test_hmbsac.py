@@ -32,9 +32,9 @@ def test_point_is_learned_from_imagined_data_alone(algo, learning_seed):
 
 
 def test_the_entries_only_describe_their_tasks():
-    optimistic, plain = (read_mapping(ALGORITHMS[algo].hyperparams) for algo in ("hmbsac", "mbsac"))
-    assert optimistic == plain and plain["default"].keys() == {"policy", "n_timesteps"}
-    assert set().union(*plain.values()) <= {"policy", "n_timesteps", "gamma", "env_wrapper", "env_kwargs", "termination_fn"}
+    plain = read_mapping(ALGORITHMS["mbsac"].hyperparams)
+    assert plain["default"].keys() == {"policy", "n_timesteps"}
+    assert set().union(*plain.values()) <= {"policy", "n_timesteps", "gamma", "env_wrapper", "env_kwargs"}
 
 
 @pytest.mark.slow

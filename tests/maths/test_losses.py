@@ -5,25 +5,16 @@ import torch as th
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from torch.testing import assert_close
 
-from sb3_ext.hmbsac.model import losses as model_losses
 from sb3_ext.offpolicy import losses
 from sb3_ext.offpolicy.adam import adam_state, adam_step
 from sb3_ext.offpolicy.scaler import Scaler
+from sb3_ext.world import losses as model_losses
 
 T = th.tensor
 
 
-def test_soft_target_takes_the_lower_critic_and_stops_at_a_termination():
-    next_q = T([[10.0, 99.0, 99.0], [77.0, 20.0, 99.0]])
-    target = losses.soft_target(T([1.0, 2.0, 3.0]), T([0.5, 0.9, 0.0]), next_q, T([-4.0, 2.0, 55.0]), T(0.5))
-    assert_close(target, T([1 + 0.5 * 12, 2 + 0.9 * 19, 3]))
-
-
-def test_sac_losses_on_worked_examples():
-    q = T([[1.0, 5.0], [3.0, 2.0]])
-    assert losses.critic_loss(q, T([1.0, 2.0])) == 0.5 * (9 / 2 + 4 / 2)
-    assert losses.actor_loss(q, T([2.0, -4.0]), T(0.5)) == ((1 - 1) + (-2 - 2)) / 2
-    assert losses.ent_coef_loss(T(2.0), T([3.0, 5.0]), -1.0) == -6
+def test_the_critics_loss_on_a_worked_example():
+    assert losses.critic_loss(T([[1.0, 5.0], [3.0, 2.0]]), T([1.0, 2.0]), T([0.5, 0.25])) == 0.5 * (9 / 4 + 4 / 2)
 
 
 def test_squashed_gaussian_agrees_with_sb3():
@@ -33,17 +24,14 @@ def test_squashed_gaussian_agrees_with_sb3():
     assert_close(log_prob.sum(1), reference.log_prob(sample, mean + log_std.exp() * noise))
 
 
-def test_log_variance_is_bounded_and_keeps_its_order():
-    bounded = model_losses.bound_log_variance(T([-1e4, -14.0, -5.0, 3.0, 1e4]))
-    assert_close(
-        bounded[[0, 2, 4]], T([model_losses.LOG_VARIANCE_MIN, -5.0, model_losses.LOG_VARIANCE_MAX]), atol=0.01, rtol=0
-    )
-    assert (bounded.diff() > 0).all()
+def test_a_saturated_action_keeps_the_slope_of_its_density():
+    mean = T([[30.0]], requires_grad=True)
+    assert th.autograd.grad(losses.squashed_gaussian(mean, T([[0.0]]), T([[0.0]]))[1].sum(), mean)[0] == 2
 
 
 def test_ensemble_moments_are_those_of_the_mixture():
-    moments = model_losses.ensemble_moments(T([[[1.0]], [[7.0]]]), T([[[2.0]], [[30.0]]]))
-    assert [part.item() for part in (*moments, moments.total_std)] == [4, 3, 4, 5]
+    moments = model_losses.ensemble_moments(T([[[1.0]], [[7.0]]]), T([[[2.0]], [[30.0]]]).sqrt())
+    assert [part.item() for part in (*moments, moments.total_std)] == pytest.approx([4, 3, 4, 5])
 
 
 def test_calibration_score_limits():
@@ -90,22 +78,14 @@ def test_a_scaler_takes_the_statistics_of_its_last_fit():
     assert_close(scaler(rows), (rows - rows.mean(0)) / rows.std(0, correction=0), atol=1e-4, rtol=1e-4)
 
 
-def test_the_regression_loss_is_gaussian_and_passes_over_unknown_targets():
-    assert model_losses.regression_loss(T([[0.0], [2.0]]), None, T([False])) == 1
-    assert_close(model_losses.regression_loss(T([[2.0]]), T([[math.log(4)]]), T([False])), T(0.5 * (1 + math.log(4))))
-    errors = T([[2.0, math.nan]], requires_grad=True)
-    model_losses.regression_loss(errors, None, T([False, False])).backward()
-    assert errors.grad.tolist() == [[1, 0]]
-
-
-def test_the_robust_loss_is_gaussian_near_the_mean_and_linear_far_from_it():
-    near, far, farther = (model_losses.regression_loss(T([[error]]), None, T([True])).item() for error in (0.1, 1e3, 1001.0))
-    assert near == pytest.approx(0.5 * 0.1**2, rel=1e-3)
-    assert farther - far == pytest.approx(model_losses.OUTLIER, rel=1e-3)
+def test_the_models_loss_is_least_at_the_errors_own_deviation():
+    log_std = T(math.log(2), requires_grad=True)
+    loss = model_losses.weighted_nll(T([2.0, -2.0]), log_std).mean()
+    assert loss.item() == pytest.approx(2 * (0.5 + math.log(2))) and th.autograd.grad(loss, log_std)[0].abs() < 1e-6
 
 
 def test_the_loss_pulls_equally_on_outputs_of_any_precision():
-    std = T([[1e-3, 1.0]])
+    std = T([1e-3, 1.0])
     errors = (1.5 * std).requires_grad_()
-    model_losses.regression_loss(errors, 2 * std.log(), T([True, True])).backward()
-    assert errors.grad[0, 0].item() == pytest.approx(errors.grad[0, 1].item(), rel=1e-4) != 0
+    model_losses.weighted_nll(errors, std.log()).sum().backward()
+    assert errors.grad.tolist() == pytest.approx([1.5, 1.5])

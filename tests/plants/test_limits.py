@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium.spaces import Box, Dict
+from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_ext import MBSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
-from sb3_ext.hmbsac import shield, views
-from sb3_ext.hmbsac.limits import LimitKeeper, hinge, parse_bounds
 from sb3_ext.offpolicy.observations import ObservationLayout
+from sb3_ext.plants import shield, views
+from sb3_ext.plants.limits import LimitKeeper, hinge, parse_bounds
 from sb3_ext.viewing import ViewOptions
 from tests.algorithms import tiny
 from tests.plants import PI, AsController, Heater, drive, logs, record
@@ -59,12 +60,12 @@ def test_the_cost_is_smooth_and_grows_ever_more_slowly():
 def test_each_weight_rises_while_its_limit_is_neared_and_falls_while_it_is_not():
     keeper = LimitKeeper()
     keeper.deviations, keeper.weights = [1.0, 0.1], [1.0, 1.0]
-    keeper.adapt(th.full((50, 2), -1.0))
+    keeper.adapt(th.full((50, 2), -1.0), 10)
     assert keeper.weights[0] > 1 > keeper.weights[1]
 
 
 def test_the_policy_comes_near_the_limit_and_keeps_it_by_itself(trained):
-    controller = AsController(trained)
+    controller = AsController(trained.policy)
     temperatures = record(Cool(), lambda obs, rng: controller(obs), 200)["next_observations"]
     assert np.median(temperatures) > LIMIT - 1.5 and temperatures.max() < LIMIT
 
@@ -148,12 +149,12 @@ def test_the_warm_up_is_guarded_and_a_shielded_run_resumes_exactly():
         return tiny("hmbsac", Cool(), learning_starts=54, observation_limits={0: (None, 311)}, warmup_policy="tests.plants.PI")
 
     unbroken = model().learn(62)
-    assert unbroken._acting.n_guarded == 12
+    assert unbroken._gate.n_guarded == 62
     with pytest.raises(SystemExit):
         model().learn(62, [SignalAt(57), ResumableCallback(0, "run")])
     resumed = resume("run", Cool())
     assert differences(unbroken, resumed) == []
-    assert resumed._acting.backup.bank.controllers[0].total == unbroken._acting.backup.bank.controllers[0].total
+    assert resumed._gate.backup.bank.controllers[0].total == unbroken._gate.backup.bank.controllers[0].total
 
 
 def test_a_new_limit_is_guarded_from_the_first_step_of_a_model_without_its_steps(trained):
@@ -161,5 +162,10 @@ def test_a_new_limit_is_guarded_from_the_first_step_of_a_model_without_its_steps
     model = MBSAC.load("model", observation_limits={0: (None, 306)})
     drive(model, Cool(), 8)
     assert 305 < model.replay_buffer.next_observations.max() < 306
-    with pytest.raises(ValueError, match=r"max_action_change adds .* holds no steps"):
-        MBSAC.load("model", max_action_change=1)
+
+
+def test_a_limit_on_change_that_is_given_at_load_keeps_the_model_and_so_the_shield(trained):
+    trained.save("model", with_steps=False)
+    model = MBSAC.load("model", max_action_change=40, action_noise=NormalActionNoise(np.full(1, 2.0), np.zeros(1)))
+    drive(model, Cool(), 8)
+    assert LIMIT - 1.5 < model.replay_buffer.next_observations.max() < LIMIT and model.policy.window.n_actions == 1

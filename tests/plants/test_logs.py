@@ -1,5 +1,6 @@
 """From logs to a controller: offline learning, forecasts, a changed plant and a safe start."""
 
+import contextlib
 import copy
 import threading
 import warnings
@@ -11,11 +12,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.callbacks import ConvertCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_ext import HMBSAC, MBSAC, ResidualSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
+from sb3_ext.offpolicy.compiler import eagerly
 from tests.algorithms import CONTRACTS, tiny
 from tests.plants import PI, AsController, Heater, drive, logs, mean_return
 from tests.support import SignalAt, differences, logged, sb3_ext
@@ -92,12 +95,34 @@ def test_offline_learning_logs_shows_progress_and_refuses_bad_data(capsys):
             model.learn_offline(data | bad, 5)
     assert model.replay_buffer.size() == 0
     model.learn_offline(data, 5, progress_bar=True)
-    assert {"model/holdout_error", "train/critic_loss", "imagined/novelty"} <= logged("tb/HMBSAC_offline_1").keys()
+    assert {"model/holdout_error", "train/critic_loss", "model/disagreement"} <= logged("tb/HMBSAC_offline_1").keys()
     assert "5/5" in capsys.readouterr().err
     np.savez("held_out.npz", **logs(1, seed=1))
     model.save("model")
     sb3_ext("inspect", "model.zip", "--demonstrations", "held_out.npz", "--out", "views")
     assert Path("views/trajectories.png").is_file()
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_offline_learning_takes_callbacks_and_keeps_what_it_has_learned_when_it_is_stopped(is_interrupted):
+    def stop(*_):
+        if is_interrupted and evaluation.n_calls == 6:
+            raise KeyboardInterrupt
+        return evaluation.n_calls < 6
+
+    model, evaluation = MBSAC.from_spaces(*SPACES, **TINY), EvalCallback(make_vec_env(Heater), n_eval_episodes=1, eval_freq=4)
+    with pytest.raises(KeyboardInterrupt) if is_interrupted else contextlib.nullcontext():
+        model.learn_offline(logs(2), 99, callback=[evaluation, ConvertCallback(stop)])
+    assert evaluation.best_mean_reward > -np.inf and model.env is None
+    assert differences(model, MBSAC.from_spaces(*SPACES, **TINY).learn_offline(logs(2), 6, callback=lambda *_: True)) == []
+
+
+def test_after_logs_act_adds_as_much_noise_as_they_had(trained):
+    model, actions = copy.deepcopy(trained), []
+    for _ in range(300):
+        actions.append(model.act([310]))
+        model.skip_step()
+    assert np.std(actions) == pytest.approx(2, rel=0.2)
 
 
 def test_each_environment_warms_up_under_its_own_copy_of_the_controller():
@@ -123,8 +148,11 @@ def test_the_policy_takes_over_as_the_controllers_clone_and_a_resume_is_exact():
 
 
 def test_pessimism_costs_something_only_away_from_the_data(trained):
-    roll_out = copy.deepcopy(trained)._rollouts(64)
-    near, far = (roll_out(th.full((64, 1), temperature), 1).novelty.mean() for temperature in (309.0, 370.0))
+    state, inputs = copy.deepcopy(trained)._step_arguments(64, False)
+    steps = ([th.full((64, 1), temperature), th.full((64, 1), 0.2)] for temperature in (309.0, 370.0))
+    near, far = (
+        -inputs.terms[0](eagerly, inputs.frame, state.trainer.predictor, each).mean() / inputs.terms[0].cost for each in steps
+    )
     assert near < 0.05 and far > 0.5
 
 
@@ -134,10 +162,10 @@ def test_when_the_plant_is_as_it_was_its_steps_count_again_and_the_faulty_ones_d
     trained.save("model", with_steps=True)
     model = HMBSAC.load("model", gradient_steps=1, train_freq=20, model_train_freq=20, model_gradient_steps=50)
     drive(model, Heater(**fault), 60)
-    assert len(model._real_data()) == 60
+    assert len(model._replay()) == 60
     model.save("model")
     drive(model := HMBSAC.load("model"), Heater(), 40)
-    assert 1020 <= len(model._real_data()) <= 1040
+    assert 1020 <= len(model._replay()) <= 1040
     assert model.simulate([308], [[314.0]]).observations.mean() == pytest.approx(308 + 0.3 * 6, abs=0.2)
 
 
@@ -146,7 +174,7 @@ def test_a_new_price_outdates_the_rewards_and_no_step(trained):
     model = HMBSAC.load("model", gradient_steps=1, train_freq=20, model_train_freq=20, model_gradient_steps=100)
     with pytest.warns(UserWarning, match="error for the reward has jumped"):
         drive(model, gym.wrappers.TransformReward(Heater(), lambda reward: reward - 30), 80)
-    assert len(model._real_data()) == 1080
+    assert len(model._replay()) == 1080
     assert model.simulate([310], [[310.0]]).rewards.mean() == pytest.approx(-30, abs=6)
 
 
@@ -160,7 +188,7 @@ def test_one_bad_reading_is_reported_and_moves_no_scale(trained):
     with pytest.warns(UserWarning, match="reading of 9999 for observation 0") as caught:
         drive(model, env, 20)
     assert sum("reading" in str(warning.message) for warning in caught) == 1
-    assert len(model._real_data().read()[0].rows) == 1018 and model._real_data().sample(5000).next_obs.max() < 400
+    assert len(model._replay().read()[0].rows) == 1018 and model._steps.table[:1018].max() < 400
     for scaler in ("policy.obs_scaler", "world_model.input_scaler", "world_model.target_scaler"):
         th.testing.assert_close(*(attrgetter(scaler)(each).std for each in (model, trained)), rtol=0.1, atol=0)
 
@@ -184,7 +212,7 @@ def test_logs_need_no_rewards_and_a_new_reward_retrains_on_the_steps_that_are_he
 def test_logs_that_overlap_are_stored_once_and_their_newer_rewards_count():
     data, model = logs(4), MBSAC.from_spaces(*SPACES, **TINY).learn_offline(logs(2), 0)
     model.learn_offline(data | {"rewards": data["rewards"] - 1}, 0).learn_offline(data | {"rewards": data["rewards"] - 1}, 0)
-    stored = model._real_data().read()[0]
+    stored = model._replay().read()[0]
     np.testing.assert_allclose(stored.steps.reward, data["rewards"] - 1, rtol=1e-6)
     assert stored.ages.tolist() == list(range(20)) * 4 and model._ledger.n_seen == 80
 
@@ -239,11 +267,11 @@ class Solver(PI):
 def test_a_controller_that_cannot_be_pickled_costs_no_result():
     tiny("mbsac", Heater(), warmup_policy=Solver()).learn(5).save("warming")
     assert MBSAC.load("warming").num_timesteps == 6
-    with pytest.warns(UserWarning, match="Give backup_policy to load"):
+    with pytest.warns(UserWarning, match="Give warmup_policy to load"):
         tiny("mbsac", Heater(), warmup_policy=Solver(), observation_limits={0: (None, 330)}).learn(14).save("limited")
-    with pytest.raises(ValueError, match="Give backup_policy again"):
+    with pytest.raises(ValueError, match="Give warmup_policy again"):
         MBSAC.load("limited").act([310])
-    assert MBSAC.load("limited", backup_policy=Solver()).act([310]).shape == (1,)
+    assert MBSAC.load("limited", warmup_policy=Solver()).act([310]).shape == (1,)
     model = tiny("residual_sac", Heater(), base_policy=Solver()).learn(14)
     with pytest.warns(UserWarning, match="Give base_policy to load"):
         model.save("residual")

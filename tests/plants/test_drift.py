@@ -5,12 +5,9 @@ import pytest
 import torch as th
 
 from sb3_ext import HMBSAC
-from sb3_ext.hmbsac import defaults, drift
-from sb3_ext.hmbsac.replay import Ledger, Sequences
-from sb3_ext.offpolicy.transitions import Transitions
-from tests.algorithms import CONTRACTS, tiny
-from tests.hmbsac.test_model import fitted
-from tests.plants import Heater, logs
+from sb3_ext.plants import drift
+from tests.algorithms import CONTRACTS
+from tests.plants import Heater, drive, logs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data may not support")
 
@@ -27,7 +24,7 @@ def test_an_error_surprises_less_where_the_model_knew_that_it_was_unsure():
 @pytest.mark.parametrize(
     ("size", "n_steps", "surprises", "first_alarm"),
     [
-        (4, 10_000, [1, 1.5], 1),
+        (4, 10_000, [1, 2], 1),
         (4, 300, [5, 5, 5], None),
         (14, 10_000, [5, 0, 0, 0, 0, 5, 5], None),
         (14, 10_000, [5, 5, 0.5, 6], 3),
@@ -37,7 +34,7 @@ def test_a_larger_task_or_less_data_takes_a_greater_or_more_lasting_surprise(siz
     evidence, alarms = 0.0, []
     for surprise in surprises:
         evidence = drift.next_evidence(evidence, surprise, 25)
-        alarms.append(evidence > defaults.evidence_for_drift(size, n_steps))
+        alarms.append(evidence > drift.evidence_needed(size, n_steps))
     assert alarms == [index == first_alarm for index in range(len(surprises))]
 
 
@@ -67,20 +64,28 @@ def test_a_loaded_model_does_not_forget_its_terminations_or_its_rewards():
     assert result.alive[:, 0].mean() < 0.1 and np.median(result.rewards, axis=0).tolist() == pytest.approx([-1000, 0], abs=100)
 
 
-@pytest.mark.parametrize(
-    ("state", "reward", "has_changed"),
-    [(-0.8, 1.5, True), (-0.8, 0.27, False), (0.0, 1.5, False), (0.95, 1.5, False)],
-    ids=["usual", "slight", "gap", "best"],
-)
-def test_a_reward_that_is_found_or_slightly_misjudged_is_not_taken_for_a_change(state, reward, has_changed):
-    def steps(obs, reward):
-        return Transitions(obs, th.zeros_like(obs), reward, obs, th.zeros(len(obs)))
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path, settings = tmp_path_factory.mktemp("saved") / "model.zip", dict(model_gradient_steps=60, model_learning_rate=0.02)
+    HMBSAC.from_spaces(*SPACES, **TINY | settings, history=0).learn_offline(logs(50), 0).save(path, with_steps=True)
+    return path
 
-    obs = th.cat([th.linspace(-1, -0.5, 200), th.linspace(0.5, 1, 200)])[th.randperm(400), None]
-    world = fitted("deterministic", steps(obs, 3.0 * (obs[:, 0] > 0.9)))[0]
-    world.visited, world.good_reward, regimes, rows = obs, th.tensor(1.0), drift.Regimes(), th.arange(50)
-    world.familiar.fill_(th.inf)
-    world.usual_error.zero_()
-    new = Sequences(steps(th.full((50, 1), state), th.full((50,), reward)), rows, rows, rows >= 0)
-    change = regimes.watch(world, tiny("mbsac").policy, Ledger(), new, 10, judges_reward=True)
-    assert change == (drift.Change(1, 50) if has_changed else None)
+
+@pytest.mark.parametrize("interval", [1, 7, 25])
+def test_a_change_is_noticed_at_any_interval_between_fits(saved, interval):
+    model = HMBSAC.load(saved, model_train_freq=interval, train_freq=interval, model_gradient_steps=interval, gradient_steps=1)
+    with pytest.warns(UserWarning, match="error for observation 0 has jumped"):
+        drive(model, Heater(offset=-6), 50)
+    assert len(model._replay()) <= 50
+
+
+@pytest.mark.filterwarnings("error:The task")
+def test_being_wrong_in_a_new_place_is_no_change(saved):
+    model, env = HMBSAC.load(saved, model_train_freq=20, train_freq=20, gradient_steps=1), Heater()
+    obs, env.temperature = env.reset(seed=0)[0] * 0 + 325, 325.0
+    for step in range(80):
+        action, _ = np.float32([322 + step % 8]), model.act(obs)
+        next_obs, reward = env.step(action - 4)[:2]
+        model.observe(obs, action, reward + 500, next_obs, False, False)
+        obs = next_obs
+    assert model._regimes.is_settled and len(model._replay()) == 1080

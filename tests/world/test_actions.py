@@ -9,8 +9,9 @@ from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_ext import HMBSAC
 from sb3_ext.common.spaces import stack
-from sb3_ext.hmbsac.actions import make_actions
+from sb3_ext.world.actions import make_actions
 from tests.algorithms import tiny
+from tests.hmbsac.test_imagination import one_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data may not support")
 
@@ -92,7 +93,7 @@ def test_no_action_changes_by_more_than_its_limit(space, most):
     model = tiny("hmbsac", env, max_action_change=most, action_noise=noise).learn(40)
     changes = np.abs(np.diff(np.reshape(env.seen, (8, 5, -1)).astype(float), axis=1)).max((0, 1))
     assert (changes <= most).all() and (changes > 0.79 * np.array(most)).all()
-    imagined = model._rollouts(50)(model._real_data().sample(50).obs, 4).action[..., : space.shape[0]]
+    imagined = one_step(model)[0].action
     assert (model.policy.actions.to_env(imagined).diff(dim=0).abs() <= th.tensor(most)).all()
 
 
@@ -110,7 +111,8 @@ def test_the_other_off_policy_algorithms_refuse_whole_numbers(name):
 
 @pytest.mark.parametrize(("env", "is_fed_back"), [("Pendulum-v1", True), ("CartPole-v1", False)])
 def test_a_real_valued_action_has_a_gradient_toward_its_state_and_a_choice_has_none(env, is_fed_back):
-    agent = tiny("mbsac", env).learn(20)._rollouts(4).agent
+    policy = tiny("mbsac", env).learn(20).policy
+    agent = policy.agent(is_normalized=False)
     state = th.randn(4, agent.window.size, requires_grad=True)
-    action = agent(state, agent.noise(th.randn(4, agent.actions.size))).action
+    action = agent.act(list(policy.actor.parameters()), state, agent.actions.noise(th.randn(4, agent.actions.size)))[0]
     assert (th.autograd.grad(action[:, 0].sum(), state, allow_unused=True)[0] is not None) == is_fed_back

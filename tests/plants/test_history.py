@@ -1,5 +1,7 @@
 """Plants with dead time, hidden state and inputs from outside."""
 
+from copy import deepcopy
+
 import gymnasium as gym
 import numpy as np
 import onnxruntime
@@ -13,12 +15,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext import HMBSAC, MBSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.export import export_onnx
-from sb3_ext.hmbsac import model_trainer, views
-from sb3_ext.hmbsac.forecast import band_widening, standard_error
-from sb3_ext.hmbsac.history import Window
-from sb3_ext.hmbsac.identification import choose_window, find_roles
-from sb3_ext.hmbsac.replay import Sequences, ages_of
 from sb3_ext.offpolicy.transitions import Transitions
+from sb3_ext.plants import review, views
+from sb3_ext.plants.forecast import band_widening, standard_error
+from sb3_ext.plants.identification import choose_window, find_roles
+from sb3_ext.plants.replay import Sequences, ages_of
+from sb3_ext.world.history import Window
 from tests.algorithms import tiny
 from tests.plants import Delayed, record
 from tests.support import SignalAt, differences
@@ -36,7 +38,7 @@ def sequences(data):
     names = "observations", "actions", "rewards", "next_observations", "terminations"
     steps = Transitions(*(th.tensor(data[name], dtype=th.float32) for name in names))
     ages = th.tensor(ages_of(np.roll(~data["truncations"], 1) & (np.arange(len(steps.obs)) > 0)))
-    return Sequences(steps, ages, th.arange(len(ages)), ages >= 0)
+    return Sequences(steps, ages, th.arange(len(ages)), ages >= 0, ages >= 0)
 
 
 def one_run(obs, actions):
@@ -52,7 +54,7 @@ def trained():
 
 
 def test_the_history_covers_the_dead_time_and_the_gradient_reaches_past_it(trained):
-    assert trained.policy.window.n_actions == 4 and trained._horizon() == 6
+    assert trained.policy.window.n_actions == 4 and trained._step_arguments(16, False)[0].structure.horizon == 6
 
 
 def test_a_hidden_velocity_gets_past_observations_and_a_whole_state_gets_none():
@@ -71,7 +73,7 @@ def test_errors_on_steps_unlike_those_learned_from_do_not_ask_for_a_history(monk
 
     model, judged = MBSAC.from_spaces(Box(-99, 99, (1,)), Box(-9, 9, (1,)), **SMALL), []
     model.learn_offline(run(300, 1), 0)
-    monkeypatch.setattr(model_trainer, "choose_window", lambda data, window, is_judged: judged.append(is_judged) or window)
+    monkeypatch.setattr(review, "choose_window", lambda data, window, is_judged: judged.append(is_judged) or window)
     model.learn_offline(run(160, 9), 0)
     assert [mask.tolist() for mask in judged] == [[False]]
 
@@ -113,7 +115,7 @@ def test_a_setpoint_reaches_the_reward_and_not_the_plant(trained):
 
 def test_the_step_response_shows_the_gain_and_the_dead_time(trained):
     with th.no_grad():
-        [response] = views.step_responses(trained, trained._real_data().sample(64))
+        [response] = views.step_responses(trained, trained._replay().read()[0].steps)
     assert response[[3, 4, -1], 0].tolist() == pytest.approx([0, 0.3, 1], abs=0.12)
 
 
@@ -155,6 +157,7 @@ def test_setpoints_disturbances_and_a_sensor_with_a_deadband_are_told_apart():
     assert roles(jumps, effect=0.1) == [True, True, True]
     assert roles((jumps > 0.5) * (np.arange(1000) % 25 < 20) * 1.0) == [False, True, True]
     assert roles((5 * wave).round() / 5) == [False, True, True]
+    assert roles(np.zeros(1000)) == [False, True, True]
     assert roles(wave, effect=0.1, declared=True) == [True, True, False]
 
 
@@ -202,15 +205,17 @@ def test_act_predict_and_the_exported_file_carry_the_same_history_and_keep_the_l
     assert 0.0199 < np.abs(np.diff(np.reshape(actions, (2, 8)))).max() <= 0.02
 
 
-def test_a_longer_window_changes_no_action_and_is_saved():
+def test_a_longer_window_changes_no_action_and_no_forecast_and_is_saved():
     model, obs = tiny("hmbsac", Delayed()).learn(30), np.random.randn(4, 2)
     before = model.predict(obs, deterministic=True)[0]
+    expected = model.simulate([0, 0], [[0.5]] * 3).observations
     model._widen(Window(2, 1, 1, 2))
     model._widen(Window(2, 1, 2, 4))
     model.save("model")
     loaded = HMBSAC.load("model", Delayed())
     state = loaded.predict(obs + 1, None, True)[1]
     assert loaded.predict(obs, state, deterministic=True)[0] == pytest.approx(before, abs=1e-6)
+    assert loaded.simulate([0, 0], [[0.5]] * 3).observations == pytest.approx(expected, abs=1e-5)
     assert loaded.learn(20).world_model.n_fits > 0
 
 
@@ -224,8 +229,16 @@ def test_a_run_with_a_history_resumes_exactly_under_vec_normalize():
     assert differences(unbroken, resume("run", env())) == []
 
 
-def test_a_state_that_is_corrected_is_the_one_that_the_corrected_step_leads_to():
-    window, action = Window(2, 1, 3, 2), th.randn(4, 1)
-    state, predicted, given = th.rand(4, window.size), th.randn(4, 2), th.tensor([th.nan, 7.0]).expand(4, 2)
-    expected = window.shift(state, action, th.where(given.isnan(), predicted, given))
-    th.testing.assert_close(window.correct(window.shift(state, action, predicted), given), expected)
+def test_a_history_that_appears_is_a_warning_and_ends_no_run_and_earlier_weights_still_load():
+    model = tiny("mbsac", Delayed(), learning_starts=290, model_train_freq=50)
+    early, obs = deepcopy(model.get_parameters()), np.zeros(2, np.float32)
+    before = model.predict(obs, deterministic=True)[0]
+    with pytest.warns(UserWarning, match="takes a history"), pytest.warns(UserWarning, match="as if an episode began"):
+        model.learn(300, lambda *_: model.predict(obs) is not None)
+    fresh = tiny("mbsac", Delayed())
+    fresh.set_parameters(model.get_parameters())
+    assert fresh.policy.window == model.policy.window
+    with pytest.raises(ValueError, match="history=0"):
+        tiny("mbsac", Delayed(), history=0).set_parameters(model.get_parameters())
+    model.set_parameters(early)
+    assert model.predict(obs, None, True, deterministic=True)[0] == pytest.approx(before, abs=1e-6)

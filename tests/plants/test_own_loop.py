@@ -61,7 +61,7 @@ def test_mistakes_in_the_loop_are_named_and_store_nothing():
 
 
 def ages(model):
-    return model._real_data().read()[0].ages.tolist()
+    return model._replay().read()[0].ages.tolist()
 
 
 def test_no_sequence_runs_across_a_lost_step_or_a_restart():
@@ -99,7 +99,7 @@ def test_one_file_holds_the_model_and_its_steps_also_through_a_plain_save(buffer
     model.save("model", with_steps=True)
     HMBSAC.load("model").save("model")
     for loaded in (HMBSAC.load("model"), HMBSAC.load("model", buffer_size=5000)):
-        th.testing.assert_close(loaded._real_data().read()[0].steps, model._real_data().read()[0].steps)
+        th.testing.assert_close(loaded._replay().read()[0].steps, model._replay().read()[0].steps)
         assert (loaded._ledger.n_seen, loaded._ledger.n_new) == (25, model._ledger.n_new)
     assert HMBSAC.load("without").replay_buffer.size() == 0
     with pytest.raises(ValueError, match="buffer_size=10 cannot hold"):
