@@ -102,10 +102,13 @@ def _old_steps(
     change, noise = _old_outputs(saved, world, settings, inputs * units.causes)
     reward = _old_outputs(saved, world, settings, inputs)[0][:, -1]
     reward = saved["target_scaler.mean"][-1] + saved["target_scaler.variance"][-1].sqrt() * reward
-    if code := list(saved.get("reward_code", ())) or [
-        saved[f"reward_code.{x}"] for x in ("high", "width", "low", "high") if "reward_code.low" in saved
-    ]:
+    code = list(saved.get("reward_code", ())) or [saved.get(f"reward_code.{name}") for name in ("high", "width", "low", "high")]
+    error = saved["errors"][th.randint(len(saved["errors"]), reward.shape), -1] if "errors" in saved else 0
+    if code[0] is None:
+        reward = reward + error
+    else:
         reward = (code[0] + code[1] * reward.sinh()).clamp(code[2], code[3])
+        reward = (reward + error * th.hypot(code[1], reward - code[0])).clamp(code[2], code[3])
     next_obs = state[:, :n] + units.change_mean + units.change_std * change[:, :n]
     next_state = th.where(is_remembered[:, None], state, window.shift(state, action, next_obs))
     classifier = _part(saved, "endings") or _part(saved, "termination")

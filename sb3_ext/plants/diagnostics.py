@@ -99,8 +99,8 @@ def report_change(change: Change, layout: ObservationLayout) -> None:
         )
         message = (
             f"The task seems to have changed (drift): the model's error for {subject} has jumped. On most of the last "
-            f"{change.n_steps} steps it was larger than on nine tenths of the held-out data, also after learning from them. "
-            f"The earlier {outdated} are set aside until the task is as it was."
+            f"{change.n_steps} steps it was larger than on nine tenths of the held-out data. The earlier {outdated} are set "
+            "aside until the task is as it was."
         )
     warnings.warn(message, stacklevel=2)
 

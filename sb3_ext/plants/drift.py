@@ -1,5 +1,6 @@
 """Notices that the plant or its reward has changed, or has changed back, and stands in for the data that is then missing."""
 
+import math
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from sb3_ext.plants.part import Part
 from sb3_ext.plants.replay import Replay, Sequences
 from sb3_ext.plants.task import Task
 from sb3_ext.world import losses
+from sb3_ext.world.coverage import Coverage
 from sb3_ext.world.imagine import Rules, judge
 from sb3_ext.world.model import WorldModel
 
@@ -24,6 +26,8 @@ LEAST_ERROR, LEAST_REWARD_ERROR = 0.1, 0.4
 # An earlier regime is back if its model's surprise is no more than this. Without a change, it is about 0.4.
 AS_BEFORE = 0.7
 MAX_KEPT = 4
+# The share of the known states, at each end of an observation's range, that counts as its edge, and the novelty of a gap.
+EDGE, GAP = 0.005, math.log(2)
 # A model does without rehearsal once it has as many steps as it was last fitted on, or this many.
 ENOUGH_DATA = 2000
 # A slope is believed once the new steps spread as widely as this many of the old ones did.
@@ -50,15 +54,23 @@ def evidence_needed(size: int, n_steps: int) -> float:
     return size**2 * (1 + (ENOUGH_DATA / max(n_steps, 1)) ** 2)
 
 
+def _is_known(world: WorldModel, states: Tensor) -> Tensor:
+    """(n,) whether each lies among the real states. The members may agree, and all be wrong, at their edge or in a gap."""
+    units, n = world.units(), world.window.obs_size
+    low, high = world.visited[:, :n].quantile(states.new_tensor([EDGE, 1 - EDGE]), dim=0)
+    is_near = Coverage.of(units.scale_states(world.visited)).novelty(units.scale_states(states)) < GAP
+    return is_near & ((states[:, :n] >= low) & (states[:, :n] <= high)).all(1)
+
+
 def _surprise_of(world: WorldModel, new: Transitions, judges_reward: bool, excuses_novelty: bool = True) -> Tensor:
-    predicted, errors = world.assess(new)
+    (predicted, errors), units = world.assess(new), world.units()
     # The usual error of a column that seldom changes, such as a contact's, says nothing of its errors while it does.
     errors[:, :-1] *= ~world.is_held
-    # A step that the model knows to be good, and that pays as the best do, has been found and has not changed.
-    is_found = (new.reward >= world.good_reward) & (
-        new.reward - errors[:, -1] * world.units().reward_std > world.units().reward_mean
-    )
-    errors[:, -1] *= judges_reward & ~(is_found & excuses_novelty)
+    errors[:, -1] *= judges_reward
+    if excuses_novelty:
+        # A step that the model knows to be good, and that pays as the best do, has been found and has not changed.
+        errors[:, -1] *= (new.reward < world.good_reward) | (new.reward - errors[:, -1] * units.reward_std < units.reward_mean)
+        errors *= _is_known(world, new.obs)[:, None]
     usual = th.cat([world.usual_error[:-1], world.usual_error[-1:].clamp(min=LEAST_REWARD_ERROR)])
     return surprise(errors, usual, excuses_novelty * losses.novelty(predicted.epistemic_std, world.familiar))
 
@@ -91,10 +103,7 @@ class Regimes(Part):
         self.is_settled = True
 
     def watch(self, task: Task, replay: Replay, data: Sequences) -> Change | None:
-        """Judge the newest steps. The ledger and the networks follow any change.
-
-        A model is also wrong in a new place, but it soon learns that. Steps that contradict the others stay wrong.
-        """
+        """Judge the newest steps. The ledger and the networks follow any change."""
         world, ledger, judges_reward = task.world, replay.ledger, task.rules.reward_fn is None
         self.n_unjudged += ledger.n_new
         first = replay.first_of_last(self.n_unjudged)
@@ -113,15 +122,15 @@ class Regimes(Part):
             return Change(None, n_steps)
         if not self.is_settled:
             return None
+        if self.before is None and is_in_doubt:
+            self.before, self.onset = _snapshot(task, ledger.regime), int(new.rows.min())
+        # A reward that has only been found is soon learned. One that contradicts the older steps stays wrong.
         learned = data.take((data.rows >= self.onset) & (data.rows < first)).newest(ENOUGH_DATA)
-        if self.before is None or len(learned.rows) == 0:
-            self.before = _snapshot(task, ledger.regime) if is_in_doubt else None
-            self.onset, self.evidence = int(new.rows.min()), 0.0
-            return None
-        own = own.minimum(_surprise_of(world, learned.steps, judges_reward))
-        self.evidence = next_evidence(self.evidence, float(own.max()), n_steps + len(learned.rows) * (self.evidence == 0))
-        if self.evidence == 0:
-            self.before, self.onset = _snapshot(task, ledger.regime) if is_in_doubt else None, int(new.rows.min())
+        is_lasting = self.before is not None and len(learned.rows) > 0
+        own[-1].clamp_(max=float(_surprise_of(world, learned.steps, judges_reward)[-1]) if is_lasting else 1)
+        self.evidence = next_evidence(self.evidence, float(own.max()), n_steps)
+        if self.evidence == 0 and (is_lasting or not is_in_doubt):
+            self.before = None
         if self.before is None or self.evidence <= evidence_needed(sum(world.window[:2]), world.n_fitted_on):
             return None
         self._leave(self.before)
@@ -129,7 +138,7 @@ class Regimes(Part):
         ledger.plants.append(ledger.plants[ledger.regime] if is_same_plant else len(ledger.plants))
         ledger.enter(len(ledger.plants) - 1, self.onset)
         self.is_settled = False
-        return Change(len(own) - 1 if is_same_plant else int(own[:-1].argmax()), n_steps + len(learned.rows))
+        return Change(len(own) - 1 if is_same_plant else int(own[:-1].argmax()), n_steps)
 
     def _leave(self, snapshot: dict[str, Any]) -> None:
         # The model of a passing fault has hardly moved from the one before it, and would pass for that.

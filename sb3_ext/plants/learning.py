@@ -386,6 +386,7 @@ class ModelLearner(ExtOffPolicy):
     ) -> None:
         self._ledger.count(replay_buffer)
         super()._store_transition(replay_buffer, action, new_obs, reward, dones, infos)
+        self._ledger.count(replay_buffer)
         seen = self.policy.layout.flatten(
             self._last_obs if self._vec_normalize_env is None else self._last_original_obs, self.device
         )

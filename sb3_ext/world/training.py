@@ -73,15 +73,18 @@ def _step_dynamics(trainer: Trainer, units: Units, rows: Tensor, rate: Tensor) -
     return value
 
 
+def _share_of(uniform: Tensor, period: int, which: int) -> Tensor:
+    """One of ``period`` equal shares of these numbers. It goes by their last digits, which hardly decide what they draw."""
+    return (uniform * 2**20).long() % period == which
+
+
 def _draw(steps: Steps, uniform: Tensor) -> Tensor:
-    is_recent = th.arange(uniform.shape[-1], device=uniform.device) % RECENT_PERIOD == 1
-    return th.where(is_recent, steps.draw(uniform, steps.recent), steps.draw(uniform))
+    return th.where(_share_of(uniform, RECENT_PERIOD, 1), steps.draw(uniform, steps.recent), steps.draw(uniform))
 
 
 def step_outcomes(trainer: Trainer, units: Units, uniform: Tensor, rate: Tensor) -> None:
     """Of the networks of the reward and the endings alone, on a batch that (batch,) numbers in [0, 1) draw."""
-    steps, column = trainer.steps, th.arange(len(uniform), device=uniform.device)
-    is_ending = (column % ENDING_PERIOD == ENDING_PERIOD - 1) & units.endings[0].isfinite()
+    steps, is_ending = trainer.steps, _share_of(uniform, ENDING_PERIOD, 0) & units.endings[0].isfinite()
     batch, teaches = steps.take(trainer.window, th.where(is_ending, steps.draw(uniform, steps.endings), _draw(steps, uniform)))
     reward = ((batch.reward - units.reward_mean) / units.reward_std).clamp(-INPUT_LIMIT, INPUT_LIMIT)
     share = ((batch.reward - units.endings[1]) / (units.endings[2] - units.endings[1])).nan_to_num(0.5).clamp(0, 1)

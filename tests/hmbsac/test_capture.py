@@ -28,7 +28,7 @@ class Recorder(TorchDispatchMode):
 
     def describe(self, value):
         if not isinstance(value, th.Tensor):
-            return value
+            return repr(value)
         return value.shape, None if value.untyped_storage().data_ptr() in self.made else value.data_ptr()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):

@@ -33,8 +33,8 @@ def one_step(model, as_explorer=False, **changes):
 
 def test_eta_moves_the_explorers_steps_by_at_most_beta_deviations_and_learns():
     model = tiny("hmbsac", beta=2, gradient_horizon=1).learn(14)
-    plain, before = one_step(model, True, beta=th.zeros(()))[0], model.policy.explorer.eta.weights[0].clone()
-    moved, world = one_step(model, True)[0], model.world_model
+    before, world = model.policy.explorer.eta.weights[0].clone(), model.world_model
+    moved, plain = one_step(model, True)[0], one_step(model, True, beta=th.zeros(()))[0]
     deviations = world.predict(plain.states[0], plain.action[0]).epistemic_std * world.units().change_std
     assert 0 < ((moved.states[1] - plain.states[1]).abs() / deviations).max() <= 2.001
     assert not th.equal(before, model.policy.explorer.eta.weights[0])
@@ -63,9 +63,9 @@ def test_the_explorer_is_called_once_the_best_rewards_stall_and_then_takes_every
 
 
 def test_the_explorer_leaves_the_agent_alone_and_its_episodes_are_logged_apart():
-    model = tiny("hmbsac", ToyEnv(), tensorboard_log="tb").learn(60)
+    model = tiny("hmbsac", ToyEnv(), tensorboard_log="tb").learn(70)
     curves, before = logged("tb/HMBSAC_1"), snapshot(model)
-    assert [step for step, _ in curves["explorer/ep_rew_mean"]] == [40, 60] and len(curves["policy/ep_rew_mean"]) == 4
+    assert [step for step, _ in curves["explorer/ep_rew_mean"]] == [50, 70] and len(curves["policy/ep_rew_mean"]) == 5
     model._run_steps("explorer", *model._as_explorer(*model._step_arguments(16, False)), [True])
     assert (changed := differences(before, model)) and all("explorer" in name for name in changed)
 

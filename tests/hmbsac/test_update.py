@@ -38,6 +38,8 @@ def actor_layout(actor, part):
 def test_losses_gradients_and_step_equal_sb3s(monkeypatch):
     shared = dict(learning_rate=1e-2, tau=0.1, gamma=0.9, ent_coef="auto_0.5", buffer_size=1, device="cpu")
     stock = SAC("MlpPolicy", ToyEnv(), policy_kwargs=dict(net_arch=[16, 12]), **shared)
+    # SB3 adds this to the slope of tanh, and ours is exact.
+    stock.actor.action_dist.epsilon = 0.0
     ours = MBSAC(
         "MlpPolicy", ToyEnv(), policy_kwargs=dict(net_arch=[16, 12], layer_norm=False, activation_fn="relu"), **shared
     )

@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch as th
-from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from torch.testing import assert_close
 
 from sb3_ext.offpolicy import losses
@@ -17,11 +16,11 @@ def test_the_critics_loss_on_a_worked_example():
     assert losses.critic_loss(T([[1.0, 5.0], [3.0, 2.0]]), T([1.0, 2.0]), T([0.5, 0.25])) == 0.5 * (9 / 4 + 4 / 2)
 
 
-def test_squashed_gaussian_agrees_with_sb3():
-    mean, log_std, noise = th.randn(3, 100, 4) / 2
+def test_squashed_gaussian_agrees_with_pytorch():
+    mean, log_std, noise = th.randn(3, 100, 4, dtype=th.float64) / 2
     sample, log_prob = losses.squashed_gaussian(mean, log_std, noise)
-    reference = SquashedDiagGaussianDistribution(4).proba_distribution(mean, log_std)
-    assert_close(log_prob.sum(1), reference.log_prob(sample, mean + log_std.exp() * noise))
+    reference = th.distributions.TransformedDistribution(th.distributions.Normal(mean, log_std.exp()), th.distributions.TanhTransform())
+    assert_close(log_prob, reference.log_prob(sample))
 
 
 def test_a_saturated_action_keeps_the_slope_of_its_density():

@@ -65,7 +65,7 @@ def on_goal(model):
 
 @pytest.mark.parametrize("vec_env_cls", [None, SubprocVecEnv])
 def test_its_reward_is_used_through_wrappers_in_subprocesses_and_after_a_load(vec_env_cls):
-    env = VecNormalize(make_vec_env(Slider, 2, wrapper_class=gym.wrappers.RecordEpisodeStatistics, vec_env_cls=vec_env_cls))
+    env = VecNormalize(make_vec_env(Slider, 2, wrapper_class=gym.wrappers.OrderEnforcing, vec_env_cls=vec_env_cls))
     agent(env).save("model")
     assert MBSAC.load("model", env)._task().rules.reward_fn.name == "compute_reward"
     assert on_goal(MBSAC.load("model", env)).rewards.mean() > -0.5
@@ -78,7 +78,7 @@ def test_the_goal_is_outside_the_dynamics_and_half_the_rows_have_one_that_was_re
     assert world.is_exogenous.tolist() == [False, True, False] == (~world.is_cause).tolist()
     assert (steps.obs[:40, 1] >= 3).all() and (steps.reward[:40] == -1).all() and 0 in steps.reward[40:]
     assert all(steps.obs[40 + row, 1] in steps.next_obs[row : row // 10 * 10 + 10, 0] for row in range(40))
-    assert th.equal(steps.reward, ((steps.next_obs[:, 0] - steps.obs[:, 1]).abs() < 0.1) - 1.0)
+    assert th.equal(steps.reward, ((steps.next_obs[:, 0] - steps.obs[:, 1]).abs() < 0.1).float() - 1)
 
 
 def test_an_ending_that_takes_no_batch_is_asked_row_by_row():

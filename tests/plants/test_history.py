@@ -189,7 +189,7 @@ def test_a_policy_with_a_history_is_never_called_without_its_state_in_silence(tr
 
 
 def test_act_predict_and_the_exported_file_carry_the_same_history_and_keep_the_limit_on_a_change():
-    tiny("hmbsac", Delayed(), history=(2, 3), max_action_change=0.02).learn(30).save("model")
+    tiny("hmbsac", Delayed(), history=(2, 3), max_action_change=0.02).learn(50).save("model")
     model, env, state, actions = HMBSAC.load("model", gradient_steps=0), gym.wrappers.TimeLimit(Delayed(), 8), None, []
     export_onnx(model, "model.onnx")
     session, obs, starts = onnxruntime.InferenceSession("model.onnx"), env.reset(seed=0)[0], True

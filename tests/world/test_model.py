@@ -83,7 +83,7 @@ def test_each_model_predicts_knows_its_noise_and_doubts_what_it_has_not_seen(mod
     assert (next_obs_of(world, test.obs, test.action) - test.next_obs).abs().mean() < 0.06
     assert (judged(world, test)[0] - test.reward).abs().mean() < 3
     assert far.epistemic_std.mean() > 4 * near.epistemic_std.mean()
-    if model_type != "deterministic":
+    if model_type.endswith("scedastic"):
         assert (near.aleatoric_std * world.units().change_std).mean().item() == pytest.approx(0.05, abs=0.03)
 
 
