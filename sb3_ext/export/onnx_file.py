@@ -46,17 +46,9 @@ def _exporting() -> Iterator[None]:
         distribution.set_default_validate_args(is_validated)
 
 
-def _distances(x1: Any, x2: Any, p: float, compute_mode: int | None = None) -> Any:
-    """``torch.cdist``, which the exporter lacks."""
-    op = import_extra("onnxscript", "onnx").opset18
-    gaps = op.Abs(op.Sub(op.Unsqueeze(x1, [-2]), op.Unsqueeze(x2, [-3])))
-    return op.Pow(op.ReduceSum(op.Pow(gaps, op.CastLike(p, gaps)), [-1], keepdims=0), op.CastLike(1 / p, gaps))
-
-
 def _trace(module: Deployed) -> Any:
     tensors = tuple(map(th.as_tensor, example(module, TRACED_BATCH, np.random.default_rng(0))[0].values()))
     options: dict[str, Any] = {"input_names": module.input_names, "output_names": module.output_names}
-    options["custom_translation_table"] = {th.ops.aten._cdist_forward.default: _distances}
     with _exporting():
         try:
             traced = th.export.export(module, tensors, dynamic_shapes=(tuple({0: th.export.Dim.DYNAMIC} for _ in tensors),))

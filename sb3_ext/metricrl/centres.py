@@ -1,4 +1,4 @@
-"""Moves and replaces the experts' centres, within a share of the KL bound. States here are scaled for the distance."""
+"""The paper's search for centres, within a share of the KL bound. States here are scaled for the distance."""
 
 import math
 from dataclasses import dataclass
@@ -37,7 +37,8 @@ class CentreSearch:
     max_kl: float
 
     def _phi(self, centres: Tensor) -> Tensor:
-        return losses.closeness(self.states, centres, self.temperature)
+        # ``losses.closeness`` would hold every difference at once, and there are thousands of proposals.
+        return (-self.temperature * th.cdist(self.states, centres, compute_mode="donot_use_mm_for_euclid_dist").square()).exp()
 
     def _kl(self, phi: Tensor, weights: Tensor, actions: Tensor) -> Tensor:
         return losses.mean_kl(losses.mixture_mean(phi, weights, actions), self.anchor)

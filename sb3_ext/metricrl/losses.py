@@ -29,8 +29,8 @@ class Anchor(NamedTuple):
 
 
 def closeness(states: Tensor, centres: Tensor, temperature: float) -> Tensor:
-    """(..., batch, K): exp(−τ‖s − centre‖²), of (batch, n) states and (..., K, n) centres."""
-    return (-temperature * th.cdist(states, centres, compute_mode="donot_use_mm_for_euclid_dist").square()).exp()
+    """(batch, K): exp(−τ‖s − centre‖²), of (batch, n) states and (K, n) centres."""
+    return (-temperature * (states[:, None] - centres).square().sum(-1)).exp()
 
 
 def magnitude(weights: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sb3_ext.metricrl import losses
 from sb3_ext.metricrl.losses import Mixture
+from sb3_ext.metricrl.natural import Shape
 from sb3_ext.onpolicy.units import ScaledFlatten, action_units
 
 
@@ -33,6 +34,8 @@ class MetricPolicy(BasePolicy):
     log_action_unit: Tensor
     # The critics count in typical returns. The algorithm keeps this up to date.
     value_unit = 1.0
+    # Whether rollouts are collected without noise.
+    is_on_trial = False
 
     def __init__(
         self,
@@ -84,6 +87,33 @@ class MetricPolicy(BasePolicy):
     def mixture(self) -> Mixture:
         return Mixture(self.weights, self.actions, self.log_std)
 
+    @property
+    def shape(self) -> Shape:
+        """A copy of all that decides the actions."""
+        return Shape(self.centres.clone(), self.distance_scale.clone(), Mixture(*(p.detach().clone() for p in self.mixture)))
+
+    @th.no_grad()
+    def take(self, shape: Shape) -> None:
+        for own, given in zip((self.centres, self.distance_scale, *self.mixture), (*shape[:2], *shape.mixture), strict=True):
+            own.copy_(given)
+
+    def rules(self) -> dict[str, Tensor]:
+        """The same as a part of ``state_dict``, on the CPU."""
+        names = ("centres", "distance_scale", *Mixture._fields)
+        return {name: getattr(self, name).detach().cpu().clone() for name in names}
+
+    @th.no_grad()
+    def scatter(self, states: Tensor) -> None:
+        """Put the experts on some of these states, with an equal say."""
+        self.centres[:], self.weights[:] = states[th.randperm(len(states))[: self.n_experts]], 1
+
+    def standardize_critics(self, observations: np.ndarray) -> None:
+        """Also where the units are near 1. Those stay unclipped, since a better policy sees much more than the first."""
+        if isinstance(inputs := self.critic_inputs, ScaledFlatten) and inputs.limit.isinf():
+            inputs.is_adapted.fill_(False)
+            inputs.adapt(observations, always=True)
+            inputs.limit.fill_(th.inf)
+
     def set_normalization(self, mean: np.ndarray, std: np.ndarray) -> None:
         self.obs_mean.copy_(th.as_tensor(mean).flatten())
         self.obs_std.copy_(th.as_tensor(std).flatten())
@@ -108,9 +138,13 @@ class MetricPolicy(BasePolicy):
     def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """Sampled actions, values and log-probabilities, as SB3 collects them."""
         mean = self.mean(self.raw(obs))
-        actions = mean if deterministic else mean + self.log_std.exp() * th.randn_like(mean)
+        actions = mean if deterministic or self.is_on_trial else self._noisy(mean)
         log_prob = losses.log_density(actions, mean, self.log_std)
         return actions.view(-1, *self.action_space.shape), self.predict_values(obs), log_prob  # type: ignore[misc]
 
     def _predict(self, observation: Tensor, deterministic: bool = False) -> Tensor:  # type: ignore[override]
-        return self.mean(self.raw(observation)) if deterministic else self(observation)[0]
+        mean = self.mean(self.raw(observation))
+        return mean if deterministic else self._noisy(mean)
+
+    def _noisy(self, mean: Tensor) -> Tensor:
+        return mean + self.log_std.exp() * th.randn_like(mean)

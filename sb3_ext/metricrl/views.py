@@ -10,11 +10,15 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.common.playing import play
+from sb3_ext.common.playing import acting, play
 from sb3_ext.common.tables import print_table
 from sb3_ext.metricrl.metricrl import MetricRL
+from sb3_ext.metricrl.policies import MetricPolicy
 from sb3_ext.metricrl.rules import Explanation
 from sb3_ext.viewing import MAX_EPISODE_STEPS, ViewOptions, panels
+
+# The smaller numbers of rules that are tried, and how often each is fitted over.
+SIZES, N_FITS = (3, 4, 6, 8, 12, 16, 24, 32), 5
 
 
 class _Pictures:
@@ -60,6 +64,8 @@ def figures(model: MetricRL, options: ViewOptions) -> dict[str, Figure]:
     model.export(options.out / "rules.json", options.feature_names)
     print(options.out / "rules.json")
     drawn = {"activations": _activations(episodes[0])}
+    if model._course is not None and model._course.lessons is not None:
+        drawn["fewer_rules"] = _fewer_rules(model, model._course.lessons, options.n_episodes)
     return drawn | (
         {"prototypes": _prototypes(pictures, episodes[0].prototypes, _applied(model), names)} if pictures.frames else {}
     )
@@ -95,6 +101,31 @@ def _print_rules(model: MetricRL, episodes: list[Explanation], names: list[str])
     rows = [[str(k), f"{usage[k]:.0%}", *_numbers([model.policy.weights[k], *applied[k], *rules.actions[k]])] for k in order]
     rows.append(["default", f"{1 - usage.sum():.0%}", "1", *_numbers(rules.default_action) * 2])
     print_table(["Expert", "Share", "Weight", *header], rows)
+
+
+def _fewer_rules(model: MetricRL, lessons: np.ndarray, n_episodes: int) -> Figure:
+    """Fits fewer rules to what the teacher has said, and plays each set from the same starts."""
+    own, env, returns = model.policy, model.env, {}
+    assert env is not None
+    for size in (*(size for size in SIZES if size < model.n_experts), model.n_experts):
+        policy = own
+        if size < model.n_experts:
+            policy = MetricPolicy(**own._get_constructor_parameters() | {"n_experts": size}).to(own.device)
+            policy.obs_mean, policy.obs_std, policy.distance_scale[:] = own.obs_mean, own.obs_std, own.distance_scale
+            policy.scatter(own.centres)
+            for _ in range(N_FITS):
+                model._fit(policy, lessons)
+        env.seed(model.seed or 0)
+        episodes = (play(env, acting(policy), max_steps=MAX_EPISODE_STEPS) for _ in range(n_episodes))
+        returns[size] = [sum(step.reward.item() for step in episode) for episode in episodes]
+    print_table(["Rules", "Mean return"], [[str(size), f"{np.mean(each):.5g}"] for size, each in returns.items()])
+    figure = Figure((7, 4), layout="constrained")
+    axes, table = figure.subplots(), np.array(list(returns.values()))
+    axes.plot(np.repeat(list(returns), n_episodes), table.ravel(), ".", color="0.7", label="Each episode")
+    axes.plot(list(returns), table.mean(1), "o-", label="Mean")
+    axes.set(title="Fewer rules, fitted to the same lessons", xlabel="Rules", ylabel="Return", xticks=list(returns))
+    axes.legend()
+    return figure
 
 
 def _activations(episode: Explanation) -> Figure:

@@ -80,7 +80,7 @@ def _feudal(trial: optuna.Trial) -> None:
 def _metricrl(trial: optuna.Trial) -> None:
     _on_policy(trial)
     trial.suggest_float("temperature", 0.1, 10, log=True)
-    trial.suggest_float("max_kl", 0.005, 0.1, log=True)
+    trial.suggest_float("max_kl", 0.005, 0.3, log=True)
     trial.suggest_categorical("entropy_decay", ["auto", 0.002, 0.0075, 0.03])
 
 

@@ -102,6 +102,7 @@ OTHER_VALUES = dict(
     start_state_fn=starts,
     stats_window_size=1,
     target_entropy=5.0,
+    teacher=lambda obs: np.sin(obs[:1]),
     target_kl=1e-9,
     tensorboard_log="tb",
     termination_fn=ends_often,

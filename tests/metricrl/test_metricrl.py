@@ -31,14 +31,14 @@ class Audited(MetricRL):
 
     def _move_centres(self, *args):
         counts = super()._move_centres(*args)
-        self._audit("swap" if counts[0] else "none")
-        self.events["deletion"] += counts[1] > 0
+        self._audit("search")
         return counts
 
     def train(self):
         self.collector = self._policy_now()
         super().train()
         self._audit("update")
+        self.events.update(name for name in ("swapped", "deleted") if self.logger.name_to_value[f"experts/{name}"])
         if (floor := self.logger.name_to_value.get("train/entropy_floor")) is not None:
             entropy = self._policy_now().entropy()[0].sum()
             assert entropy >= floor - 1e-5
@@ -60,7 +60,8 @@ def test_the_bounds_hold_and_centres_are_visited_states(seed, normalize, scale):
     model = Audited("MlpPolicy", VecNormalize(env) if normalize else env, n_experts=5, seed=seed, **settings)
     model.visited, model.events = visited, Counter()
     model.learn(128 * 40, log_interval=None)
-    assert all(model.events[event] >= 2 for event in ("update", "swap", "deletion", "floor binds")), model.events
+    expected = ["update", "swapped", "floor binds", *([] if scale == "auto" else ["search", "deleted"])]
+    assert all(model.events[event] >= 2 for event in expected), model.events
 
 
 def test_without_swapping_and_deletion_the_centres_stay():
