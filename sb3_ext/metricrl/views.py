@@ -110,7 +110,8 @@ def _fewer_rules(model: MetricRL, lessons: np.ndarray, n_episodes: int) -> Figur
     for size in (*(size for size in SIZES if size < model.n_experts), model.n_experts):
         policy = own
         if size < model.n_experts:
-            policy = MetricPolicy(**own._get_constructor_parameters() | {"n_experts": size}).to(own.device)
+            settings: dict[str, Any] = own._get_constructor_parameters() | {"n_experts": size}
+            policy = MetricPolicy(**settings).to(own.device)
             policy.obs_mean, policy.obs_std, policy.distance_scale[:] = own.obs_mean, own.obs_std, own.distance_scale
             policy.scatter(own.centres)
             for _ in range(N_FITS):
