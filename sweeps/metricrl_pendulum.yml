@@ -1,7 +1,7 @@
 algos: [metricrl]
 envs: [Pendulum-v1]
-seeds: [45, 46, 47, 48, 49]
-eval_freq: 20000
+seeds: [40, 41, 42, 43, 44]
+eval_freq: 80000
 eval_episodes: 50
 n_eval_envs: 50
 save_freq: 500000
