@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from sb3_ext.gail import BC, DAC, GAIL
     from sb3_ext.hmbsac import HMBSAC, MBSAC
     from sb3_ext.metricrl import MetricRL
+    from sb3_ext.mpc import MPC
     from sb3_ext.option_critic import OptionCritic, OptionPPO
     from sb3_ext.pnn import ProgressiveDQN
     from sb3_ext.rainbow import Rainbow
@@ -24,6 +25,7 @@ __all__ = [
     "GAIL",
     "HMBSAC",
     "MBSAC",
+    "MPC",
     "UNREAL",
     "Feudal",
     "MetricRL",

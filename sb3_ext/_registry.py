@@ -35,6 +35,7 @@ ALGORITHMS = {
     for row in (
         Algorithm("hmbsac", "HMBSAC", "hmbsac"),
         Algorithm("mbsac", "MBSAC", "hmbsac"),
+        Algorithm("mpc", "MPC", "mpc"),
         Algorithm("gail", "GAIL", "gail"),
         Algorithm("dac", "DAC", "gail"),
         Algorithm("bc", "BC", "gail"),

@@ -1,5 +1,7 @@
 """What a control engineer would write in place of a learned model: MPC on a least-squares ARX fit of the same logs."""
 
+from typing import Any
+
 import numpy as np
 from scipy.optimize import linprog, lsq_linear
 
@@ -7,13 +9,15 @@ from sb3_ext.envs import building
 
 
 class Arx:
-    """The next outputs, as a linear function of the last ``order`` outputs and inputs, from one unbroken record."""
+    """The next outputs, as a linear function of the last ``order`` outputs and inputs, within each of any ``episodes``."""
 
-    def __init__(self, outputs: np.ndarray, inputs: np.ndarray, order: int) -> None:
+    def __init__(self, outputs: np.ndarray, inputs: np.ndarray, order: int, episodes: Any = None) -> None:
         record = np.hstack([outputs, inputs]).astype(float)
         self.order, self.n_outputs, self.centre = order, outputs.shape[1], record.mean(0)
         pasts = np.lib.stride_tricks.sliding_window_view(record[:-1], order, 0).swapaxes(1, 2)
-        self.weights = np.linalg.lstsq(self._rows(pasts), outputs[order:])[0]
+        episodes = np.zeros(len(record)) if episodes is None else np.asarray(episodes)
+        is_whole = episodes[order:] == episodes[:-order]
+        self.weights = np.linalg.lstsq(self._rows(pasts)[is_whole], outputs[order:][is_whole])[0]
 
     def _rows(self, pasts: np.ndarray) -> np.ndarray:
         return np.column_stack([(pasts - self.centre).reshape(len(pasts), -1), np.ones(len(pasts))])

@@ -38,9 +38,10 @@ def run(args: argparse.Namespace) -> None:
     row = next((row for row in ALGORITHMS.values() if row.class_name == saved_by), None)
     if row is None:
         raise ValueError(f"{args.model} was not saved by one of {', '.join(ALGORITHMS)}.")
-    if args.env is None and row.family != "hmbsac":
+    has_model = row.family in ("hmbsac", "mpc")
+    if args.env is None and not has_model:
         raise ValueError(f"{row.class_name} needs an environment to play in: give --env.")
-    overrides = {"demonstrations": args.demonstrations} if args.demonstrations and row.family != "hmbsac" else {}
+    overrides = {"demonstrations": args.demonstrations} if args.demonstrations and not has_model else {}
     model = row.cls.load(args.model, args.env and _environment(args), seed=args.seed, **overrides)
     options = ViewOptions(args.out, args.episodes, args.feature_names, args.demonstrations)
     figures = pkgutil.resolve_name(f"sb3_ext.{row.family}.views:figures")(model, options)

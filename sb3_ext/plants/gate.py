@@ -1,6 +1,7 @@
 """The one way by which an action reaches a plant. It owns the last action, the window, the backup and the shield."""
 
 import contextlib
+from collections.abc import Callable
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -149,13 +150,17 @@ class Gate:
 
 def predict(
     task: Task,
-    watch: Watch,
+    watch: Watch | None,
     obs: Batch,
     state: tuple[np.ndarray, ...] | None,
     episode_start: np.ndarray | None,
     deterministic: bool,
+    propose: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-    """The policy's ``predict`` through a gate of the caller's own, whose backup travels at the end of the state."""
+    """The policy's ``predict`` through a gate of the caller's own, whose backup travels at the end of the state.
+
+    :param propose: Gives the vectors in the policy's place.
+    """
     gate, policy = Gate(), task.policy
     if state is not None and state[-1].dtype == object:
         state, gate.backup = state[:-1] or None, copy(state[-1][0])
@@ -166,7 +171,7 @@ def predict(
         last, has_last = policy.window.last_action(states) if policy.window.n_actions > 0 else (wanted, wanted > 1)
         gate.state = states
         gate._hold(last.where(has_last, th.nan))
-        actions = gate.admit(task, wanted, watch)
+        actions = gate.admit(task, wanted if propose is None else propose(states), watch)
         gate.commit(policy, actions, states[:, : policy.layout.size], np.zeros(len(states), bool))
         return actions
 

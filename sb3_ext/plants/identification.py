@@ -1,6 +1,7 @@
 """Reads a plant's structure off its data with cheap regressions: how much past matters, and what is set from outside."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch as th
@@ -9,24 +10,28 @@ from torch.nn import functional as F
 
 from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP
 from sb3_ext.offpolicy.transitions import Transitions
+from sb3_ext.plants.accuracy import errors_ahead
 from sb3_ext.plants.replay import Sequences
 from sb3_ext.world.history import Window
-from sb3_ext.world.model import WorldModel
+from sb3_ext.world.model import N_AHEAD, WorldModel
 
 LAGS = (0, 1, 2, 4, 8, 12, 16, 24, 32)
-MIN_ROWS, MAX_ROWS, MAX_COLUMNS, ROWS_PER_COLUMN, MAX_RANDOM_FEATURES, N_FOLDS = 100, 4000, 400, 5, 200, 5
+MIN_ROWS, MAX_ROWS, MAX_COLUMNS, ROWS_PER_COLUMN, MAX_RANDOM_FEATURES, N_FOLDS = 100, 4000, 400, 5, 200, 4
 # Errors are summed over this many steps. Those of a missing state then add up, and those of a sensor's noise cancel.
 SUMMED = 8
-# A past is worth having if, for some observation, it explains this share of the whole variance, and leaves at most this
-# share of the error: the first for past actions alone, the second with past observations. These must do more, since they
-# tell a small model of impacts and friction even where the observation is the whole state.
-LEAST_GAIN, DEAD_TIME, HIDDEN_STATE = 0.1, 0.5, 0.15
-# A shorter window, or a model without some input, is as good if its error is no more than this factor and this share larger.
+# A model leaves a past nothing to gain if its errors are under this share of the variance.
+LEAST_GAIN = 0.1
+# A past is worth having if it leaves at most this share of some observation's errors many steps ahead.
+HIDDEN_STATE = 0.15
+# A model without some input is as good if its error is no more than this factor and this share larger.
 AS_GOOD, NEGLIGIBLE = 1.15, 0.003
+# Otherwise it must do better for half of the observations, by the first factor and share. By the second pair, a shorter one
+# is as good. An actor's updates slow down with a window, and its users must carry a state, so it asks for more than a planner.
+OF_ACTOR, OF_PLANNER = ((1.35, 0.02), (AS_GOOD, NEGLIGIBLE)), ((1.1, 1e-3), (1.03, 1e-4))
 # A column is held if it keeps its exact value on this share of the steps.
 HELD_SHARE = 0.8
 MIN_JUMPS = 5
-N_NETWORK_FOLDS, NETWORK_STEPS = 3, 600
+NETWORK_STEPS, N_STARTS = 400, 40
 
 
 def _standardised(columns: Tensor) -> Tensor:
@@ -47,49 +52,45 @@ def summed_share(errors: Tensor, targets: Tensor) -> Tensor:
     return (summed[0] / summed[1]).nan_to_num(0.0)
 
 
-class Regression:
-    """Ridge regressions of (n, targets) on any of (n, columns), judged by cross-validation over whole stretches."""
+def _fold_fits(columns: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
+    """From a mask of the columns to (folds, columns + 1, targets) ridge regressions, each without one stretch of the rows."""
+    folds = F.pad(columns, (0, 1), value=1.0).double().tensor_split(N_FOLDS)
+    grams = th.stack([fold.T @ fold for fold in folds])
+    moments = th.stack([x.T @ y for x, y in zip(folds, targets.double().tensor_split(N_FOLDS), strict=True)])
 
-    def __init__(self, columns: Tensor, targets: Tensor) -> None:
-        self.folds = F.pad(columns, (0, 1), value=1.0).double().chunk(N_FOLDS)
-        self.targets = _standardised(targets).double()
-        grams = th.stack([fold.T @ fold for fold in self.folds])
-        moments = th.stack([x.T @ y for x, y in zip(self.folds, self.targets.chunk(N_FOLDS), strict=True)])
-        self.grams, self.moments = grams.sum(0) - grams, moments.sum(0) - moments
+    def fit(used: Tensor) -> Tensor:
+        used, weights = F.pad(used, (0, 1), value=True), th.zeros_like(moments)
+        gram = (grams.sum(0) - grams)[:, used][:, :, used] + 0.1 * th.eye(int(used.sum()), device=used.device)
+        weights[:, used] = th.linalg.solve(gram, (moments.sum(0) - moments)[:, used])
+        return weights.float()
 
-    def errors(self, used: Tensor) -> Tensor:
-        """The (targets,) ``summed_share`` of the errors, for a mask of the columns."""
-        used = F.pad(used, (0, 1), value=True)
-        gram = self.grams[:, used][:, :, used]
-        weights = th.linalg.solve(gram + 0.1 * th.eye(gram.shape[1], device=gram.device), self.moments[:, used])
-        errors = self.targets - th.cat([fold[:, used] @ weight for fold, weight in zip(self.folds, weights, strict=True)])
-        return summed_share(errors, self.targets)
+    return fit
 
 
-def network_errors(inputs: Tensor, targets: Tensor, used: Tensor) -> Tensor:
-    """``Regression.errors`` by small neural networks, for each of the (n, columns) masks in ``used``: (n, targets)."""
-    targets, n_rows, device = _standardised(targets), len(inputs), inputs.device
-    folds = th.arange(n_rows, device=device) * N_NETWORK_FOLDS // n_rows
-    # One network for each mask and fold.
-    masks, left_out = (
-        used.repeat_interleave(N_NETWORK_FOLDS, 0)[:, None],
-        th.arange(N_NETWORK_FOLDS, device=device).repeat(len(used)),
-    )
+def _regression_errors(columns: Tensor, targets: Tensor) -> Tensor:
+    """The (targets,) ``summed_share`` of a regression's errors on stretches that it has not seen."""
+    targets, folds = _standardised(targets), F.pad(columns, (0, 1), value=1.0).tensor_split(N_FOLDS)
+    weights = _fold_fits(columns, targets)(th.ones_like(columns[0], dtype=th.bool))
+    return summed_share(targets - th.cat([fold @ weight for fold, weight in zip(folds, weights, strict=True)]), targets)
+
+
+def _fold_networks(inputs: Tensor, targets: Tensor, masks: Tensor) -> Callable[[Tensor], Tensor]:
+    """Small networks as a function of (masks · folds, batch, columns), each trained without one stretch of the rows."""
+    folds = th.cat([th.full_like(part, fold) for fold, part in enumerate(inputs[:, 0].tensor_split(N_FOLDS))])
+    left_out, masks = th.arange(N_FOLDS).to(folds).repeat(len(masks))[:, None], masks.repeat_interleave(N_FOLDS, 0)[:, None]
     with th.random.fork_rng([]), th.enable_grad():
         th.default_generator.manual_seed(0)
-        networks = StackedMLP(len(masks), [inputs.shape[1], 64, 64, targets.shape[1]], MLPFunction(F.silu)).to(device)
+        networks = StackedMLP(len(masks), [inputs.shape[1], 48, 48, targets.shape[1]], MLPFunction(F.silu)).to(inputs.device)
         optimizer = th.optim.Adam(networks.parameters(), 1e-2, fused=True)
         schedule = th.optim.lr_scheduler.CosineAnnealingLR(optimizer, NETWORK_STEPS)
-        for rows in th.randint(n_rows, (NETWORK_STEPS, 128)).to(device):
-            errors = F.smooth_l1_loss(
-                networks(inputs[rows] * masks), targets[rows].expand(len(masks), -1, -1), reduction="none"
-            )
+        for rows in th.randint(len(inputs), (NETWORK_STEPS, 96)).to(inputs.device):
+            guesses = networks(inputs[rows] * masks)
+            errors = F.smooth_l1_loss(guesses, targets[rows].expand_as(guesses), reduction="none")
             optimizer.zero_grad()
-            (errors.mean(-1) * (folds[rows] != left_out[:, None])).mean().backward()
+            (errors.mean(-1) * (folds[rows] != left_out)).mean().backward()
             optimizer.step()
             schedule.step()
-    predicted = networks(inputs * masks).detach().unflatten(0, (len(used), -1))[:, folds, th.arange(n_rows, device=device)]
-    return th.stack([summed_share(targets - each, targets) for each in predicted])
+    return lambda rows: networks(rows * masks).detach()
 
 
 def is_unexplained(errors: Tensor, changes: Tensor) -> Tensor:
@@ -97,63 +98,105 @@ def is_unexplained(errors: Tensor, changes: Tensor) -> Tensor:
     return summed_share(errors, changes - changes.mean(0)) > LEAST_GAIN
 
 
-def _gains(errors: Tensor, present: Tensor, remaining: float = DEAD_TIME) -> Tensor:
-    # An error above 1 is a failure of the fit, since a constant would do better.
-    present = present.clamp(max=1)
-    return (errors < remaining * present) & (errors < present - LEAST_GAIN)
-
-
 def _is_as_good(errors: Tensor, best: Tensor) -> bool:
     return bool((errors <= AS_GOOD * best + NEGLIGIBLE).all())
 
 
-def choose_window(data: Sequences, window: Window, is_judged: Tensor) -> Window:
-    """The shortest window that predicts as well as any, or ``window`` if none is clearly better. It never shrinks.
+def _affordable(data: Sequences, window: Window) -> list[int]:
+    most = min(len(data.ages) / ROWS_PER_COLUMN / 2, MAX_COLUMNS) / sum(window[:2])
+    return [lag for lag in LAGS if lag <= min(most, int(data.ages.median()))]
 
-    :param is_judged: A mask of the observations whose prediction counts.
-    """
-    data, n = data.newest(MAX_ROWS), window.obs_size
-    affordable = min(len(data.ages) / ROWS_PER_COLUMN / 2, MAX_COLUMNS) / (n + window.action_size)
-    longest = max(lag for lag in LAGS if lag <= min(affordable, int(data.ages.median())))
-    if len(data.ages) < MIN_ROWS or longest <= min(window[2:]) or not is_judged.any():
-        return window
-    widest = Window(n, window.action_size, longest, longest)
+
+def _refilled(data: Sequences, window: Window) -> Sequences:
+    """The newest steps, with the states of another window."""
+    data, n = data.newest(MAX_ROWS).renumbered(), window.obs_size
     plain = data.steps._replace(obs=data.steps.obs[:, :n], next_obs=data.steps.next_obs[:, :n])
-    # The steps with which a sequence starts have no past to tell the windows apart by.
-    steps = widest.fill(plain, data.ages).take(data.ages >= min(longest, int(data.ages.float().quantile(0.25))))
-    states, actions = _standardised(steps.obs), _standardised(steps.action)
-    always = th.cat([actions, _random_features(th.cat([states[:, :n], actions], 1))], 1)
-    changes = (steps.next_obs - steps.obs)[:, :n][:, is_judged]
-    regression, whole = Regression(th.cat([states, always], 1), changes), (plain.next_obs - plain.obs)[:, is_judged]
-    # Errors count against all that the plant does, also if it does most of that as a sequence starts.
-    share = summed_share(changes - changes.mean(0), whole - whole.mean(0)).clamp(max=1)
+    return data._replace(steps=window.fill(plain, data.ages))
 
-    def used(n_changes: int, n_actions: int) -> Tensor:
-        mask = F.pad(th.zeros(widest.size, dtype=th.bool, device=states.device), (0, always.shape[1]), value=True)
-        mask[Window(n, window.action_size, min(n_changes, longest), min(n_actions, longest)).columns_in(widest)] = True
-        return mask
 
-    def errors(n_changes: int, n_actions: int) -> Tensor:
-        return share * regression.errors(used(n_changes, n_actions))
+class _Trial:
+    """Cross-validates shorter windows than ``widest``, by their (observations,) errors many steps ahead against no change's."""
 
-    def at_least(present: int) -> list[int]:
-        return sorted({max(lag, present) for lag in LAGS if lag <= longest})
+    def __init__(self, data: Sequences, widest: Window, is_known: Tensor) -> None:
+        data = _refilled(data, widest)
+        # The steps with which a sequence starts have no past to tell the windows apart by.
+        data = data.take(data.ages >= min(widest.length, int(data.ages.float().quantile(0.25)))).renumbered()
+        self.steps, self.widest, self.is_known, n = data.steps, widest, is_known, widest.obs_size
+        self.changes = (self.steps.next_obs - self.steps.obs)[:, :n] * ~is_known
+        self.spread, self.centre = th.std_mean(th.cat([self.steps.obs, self.steps.action], 1), 0)
+        self.inputs = self._scaled(self.steps.obs, self.steps.action)
+        self.fit, ahead = _fold_fits(self.inputs, _standardised(self.changes)), data.ahead()
+        folds = th.arange(len(ahead), device=ahead.device).tensor_split(N_FOLDS)
+        length = min(N_AHEAD, *(int(ahead[fold].median()) for fold in folds))
+        starts = [fold[ahead[fold] >= length] for fold in folds]
+        first = th.cat([rows[th.linspace(0, len(rows) - 1, N_STARTS).long()] for rows in starts])
+        self.rows = first + th.arange(length, device=ahead.device)[:, None]
+        self.of_no_change = (self.steps.next_obs[self.rows] - self.steps.obs[first])[..., :n].square().mean((0, 1))
 
-    present = errors(*window[2:])
-    tried = {lag: errors(max(lag, window.n_changes), max(lag, window.n_actions)) for lag in at_least(0)}
-    lag = min(tried, key=lambda lag: float(tried[lag].sum()))
-    gains = _gains(tried[lag], present)
-    if not gains.any():
+    def _scaled(self, state: Tensor, action: Tensor) -> Tensor:
+        return ((th.cat([state, action], 1) - self.centre) / self.spread).nan_to_num(0.0, 0.0, 0.0).clamp(-10, 10)
+
+    def _mask(self, lags: tuple[int, int]) -> Tensor:
+        mask = th.arange(self.inputs.shape[1], device=self.inputs.device) >= self.widest.size
+        return mask.index_fill(0, Window(*self.widest[:2], *lags).columns_in(self.widest).to(mask.device), True)
+
+    def _errors(self, function: Callable[[Tensor], Tensor], n_models: int) -> Tensor:
+        std, mean = th.std_mean(self.changes, 0, correction=0)
+
+        def predict(state: Tensor, action: Tensor) -> Tensor:
+            scaled = function(self._scaled(state, action).unflatten(0, (-1, N_STARTS))).flatten(0, 1)
+            return state[:, : len(std)] + mean + std * scaled
+
+        squares = errors_ahead(predict, self.widest, self.steps, self.rows.repeat(1, n_models), self.is_known)
+        shares = squares.unflatten(1, (n_models, -1)).mean((0, 2)) / self.of_no_change
+        return shares.nan_to_num(0.0, 1.0).clamp(max=1)[:, ~self.is_known]
+
+    def by_regression(self, windows: list[tuple[int, int]]) -> Tensor:
+        weights = th.cat([self.fit(self._mask(lags)) for lags in windows])
+        return self._errors(lambda inputs: F.pad(inputs, (0, 1), value=1.0) @ weights, len(windows))
+
+    def by_network(self, windows: list[tuple[int, int]]) -> Tensor:
+        masks = th.stack([self._mask(lags) for lags in windows])
+        used = masks.any(0)
+        networks = _fold_networks(self.inputs[:, used], _standardised(self.changes), masks[:, used])
+        return self._errors(lambda inputs: networks(inputs[..., used]), len(windows))
+
+
+def choose_window(data: Sequences, window: Window, is_judged: Tensor, is_known: Tensor, plans: bool = False) -> Window:
+    """The shortest window that forecasts as well as any, or ``window`` if none is clearly better. It never shrinks.
+
+    :param is_judged: A mask of the observations that leave a past something to gain, and ``is_known`` of the exogenous ones.
+    """
+    data, present, (to_win, to_tie) = data.newest(MAX_ROWS), window[2:], OF_PLANNER if plans else OF_ACTOR
+    lags = _affordable(data, window)
+    if len(data.ages) < MIN_ROWS or lags[-1] <= min(present) or not is_judged.any():
         return window
-    best, most_changes = tried[lag][gains], max(lag, window.n_changes)
-    n_actions = next(m for m in at_least(window.n_actions) if _is_as_good(errors(most_changes, m)[gains], best))
-    n_changes = next(k for k in at_least(window.n_changes) if _is_as_good(errors(k, n_actions)[gains], best))
+    tried = [(max(lag, present[0]), max(lag, present[1])) for lag in lags]
+    trial = _Trial(data, Window(*window[:2], *tried[-1]), is_known)
+
+    def is_worth(errors: Tensor, without: Tensor) -> bool:
+        is_hidden = (errors < HIDDEN_STATE * without) & (errors < without - LEAST_GAIN)
+        return bool(is_hidden.any() | ((to_win[0] * errors + to_win[1] < without).float().mean() >= 0.5))
+
+    def shortest(windows: list[tuple[int, int]], errors: Tensor, least: Tensor) -> tuple[int, int]:
+        is_tied = errors[:, gains].mean(1) <= to_tie[0] * least[:, gains].mean(1).min() + to_tie[1]
+        return windows[int(is_tied.int().argmax())]
+
+    errors = trial.by_regression(tried)
+    gains = to_tie[0] * errors.amin(0) + to_tie[1] < errors[0]
+    if not (gains & is_judged[~is_known]).any() or not is_worth(errors.amin(0), errors[0]):
+        return window
+    best = shortest(tried, errors, errors)
+    shorter = tried[: tried.index(best) + 1]
+    for fewer in (lambda lags: (best[0], lags[1]), lambda lags: (lags[0], best[1])):
+        best = shortest(windows := list(map(fewer, shorter)), trial.by_regression(windows), errors)
     # A past also makes up for a regression's lack of power, so networks must confirm the gain.
-    inputs = th.cat([states, actions], 1)
-    masks = th.stack([used(n_changes, n_actions), used(window.n_changes, n_actions), used(*window[2:])])[:, : inputs.shape[1]]
-    with_past, with_actions, without = share * network_errors(inputs[:, masks[0]], changes, masks[:, masks[0]])
-    is_confirmed = ((_gains(with_actions, without) | _gains(with_past, without, HIDDEN_STATE)) & gains).any()
-    return Window(n, window.action_size, n_changes, n_actions) if is_confirmed else window
+    windows = [present, tried[1], best]
+    errors = trial.by_regression(windows).minimum(trial.by_network(windows))
+    best = shortest(windows[1:], errors[1:], errors[1:])
+    return Window(*window[:2], *best) if is_worth(errors[windows.index(best)], errors[0]) else window
+
+
 
 
 class Roles(NamedTuple):
@@ -193,15 +236,20 @@ def find_roles(data: Sequences, window: Window, declared: Tensor) -> Roles:
     if is_exogenous.all() or not doubted.any() or len(changes) < MIN_ROWS:
         return Roles(is_exogenous, is_cause, is_held)
 
-    inputs, targets = _standardised(th.cat([steps.obs, steps.action], 1)), changes[:, ~is_exogenous]
+    # With too short a past, a setpoint seems to act on the plant, since it tells of earlier actions and of the load.
+    lag = min(_affordable(data, window)[-1], SUMMED)
+    window = Window(*window[:2], max(window.n_changes, lag), max(window.n_actions, lag))
+    steps = _refilled(data, window).steps
+    steps = steps.take(window.is_filled(steps.obs))
+    inputs, targets = _standardised(th.cat([steps.obs, steps.action], 1)), (steps.next_obs - steps.obs)[:, :n][:, ~is_exogenous]
     # The observation that each input stems from, or -1.
     sources = th.arange(n, device=declared.device).float()
     sources = F.pad(window.spread(sources, sources, -1.0, -1.0), (0, window.action_size), value=-1.0).long()
 
     def errors(causes: Tensor) -> Tensor:
         kept = inputs * F.pad(causes, (0, 1), value=True)[sources]
-        columns = th.cat([kept, _random_features(kept)], 1)
-        return Regression(columns, targets).errors(th.ones_like(columns[0], dtype=th.bool))
+        columns = th.cat([kept, _random_features(th.cat([kept[:, :n], kept[:, window.size :]], 1))], 1)
+        return _regression_errors(columns, targets)
 
     # Three regressions, however many columns are in doubt.
     best = errors(is_cause)

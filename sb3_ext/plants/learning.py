@@ -21,7 +21,7 @@ from sb3_ext.common.spaces import Batch
 from sb3_ext.offpolicy.base import ExtOffPolicy
 from sb3_ext.offpolicy.compiler import UpdateRunner
 from sb3_ext.offpolicy.observations import Normalizer
-from sb3_ext.plants import drift, goals, review, validation
+from sb3_ext.plants import accuracy, drift, goals, review, validation
 from sb3_ext.plants.forecast import Record
 from sb3_ext.plants.gate import Gate, Watch
 from sb3_ext.plants.limits import LimitKeeper, Limits, parse_bounds
@@ -64,6 +64,8 @@ class ModelLearner(ExtOffPolicy):
 
     _fixed_at_load: ClassVar[tuple[str, ...]] = ("policy_kwargs", "model_type", "model_kwargs", "history")
     _takes_whole_numbers = True
+    # A planner needs the model's errors many steps ahead, and a long window costs it little.
+    _plans: ClassVar[bool] = False
     policy: WindowPolicy
     model_type: str
     model_kwargs: dict[str, Any]
@@ -278,6 +280,11 @@ class ModelLearner(ExtOffPolicy):
             else self.model_gradient_steps - reviewer.n_trained
         )
         self._train_model(n_steps * trains)
+        if lesson.missing == 0:
+            is_held = lesson.data.is_held_out(self.holdout_ratio)
+            figures |= accuracy.weigh_network(task, lesson.data, is_held, is_long or self._plans)
+            if is_long:
+                self.logger.info(accuracy.report(task))
         figures |= reviewer.measure(task, replay, lesson, self.calibrate)
         self._ledger.n_new, reviewer.is_outdated, self._keeper.deviations = 0, False, []
         figures |= {"past_observations": self.policy.window.n_changes, "past_actions": self.policy.window.n_actions}
@@ -289,7 +296,7 @@ class ModelLearner(ExtOffPolicy):
     def _identify(self, data: Sequences) -> bool:
         """Tell the user what is found. Returns whether the window has grown."""
         task, before = self._task(), self.world_model.is_exogenous.clone()
-        window = self._reviewer.identify(task, self._replay(), data, self.holdout_ratio, self.history == "auto")
+        window = self._reviewer.identify(task, self._replay(), data, self.holdout_ratio, self.history == "auto", self._plans)
         if found := (task.world.is_exogenous & ~before).nonzero().flatten().tolist():
             self.logger.info(f"Set from outside: {', '.join(map(task.policy.layout.name, found))}")
         if window == task.policy.window:

@@ -59,10 +59,11 @@ def start_states(policy: WindowPolicy, obs: Batch, n_particles: int) -> Tensor:
     return states.repeat(-(-n_particles // len(states)), 1)
 
 
-def known_future(policy: WindowPolicy, exogenous: Any, columns: list[int], n_steps: int) -> Tensor | None:
+def known_future(policy: WindowPolicy, exogenous: Any, columns: list[int], n_steps: int, name: str = "exogenous") -> Tensor | None:
     """(steps, 1, size) next observations, which are NaN where they are not known.
 
     :param columns: Those that were declared exogenous, in their order.
+    :param name: The argument to blame. A planner's "future" may have any length: its last row is held.
     """
     if exogenous is None:
         return None
@@ -73,13 +74,13 @@ def known_future(policy: WindowPolicy, exogenous: Any, columns: list[int], n_ste
     known = th.full((n_steps, 1, policy.layout.size), th.nan, device=policy.device)
     for some, values in given:
         if not some or not set(some) <= set(columns):
-            raise ValueError("Only the future of columns that the model was told are exogenous can be given to simulate.")
-        values = conform("exogenous", values, spaces.Box(-np.inf, np.inf, (len(some),)), batched=True)
-        if len(values) != n_steps:
+            raise ValueError("Only the future of columns that the model was told are exogenous can be given.")
+        values = conform(name, values, spaces.Box(-np.inf, np.inf, (len(some),)), batched=True)
+        if len(values) != n_steps and name != "future":
             raise ValueError(
                 f"exogenous must have a row for what is seen after each of the {n_steps} actions, got {len(values)}."
             )
-        known[:, 0, some] = th.as_tensor(values, device=policy.device)
+        known[:, 0, some] = th.as_tensor(values[np.minimum(np.arange(n_steps), len(values) - 1)], device=policy.device)
     return known
 
 

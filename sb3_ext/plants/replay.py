@@ -100,6 +100,11 @@ class Sequences(NamedTuple):
         """About ``n`` steps."""
         return self if len(self.rows) <= n else self.take(self.rows >= self.rows.topk(n).values[-1])
 
+    def renumbered(self) -> "Sequences":
+        """After a ``take``: with ages that count only the steps which are left."""
+        follows = ((self.ages.diff() == 1) & (self.rows.diff() == 1)).cpu().numpy()
+        return self._replace(ages=th.as_tensor(ages_of(np.append(False, follows)), device=self.ages.device))
+
     def ahead(self) -> Tensor:
         """How many of the steps from each one on follow each other."""
         is_last = np.append((self.ages[1:] == 0).cpu().numpy(), True)

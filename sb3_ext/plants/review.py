@@ -97,7 +97,7 @@ class Reviewer(Part):
             data = replay.read()[0]
         return data, change, figures
 
-    def identify(self, task: Task, replay: Replay, data: Sequences, holdout_ratio: float, chooses: bool) -> Window:
+    def identify(self, task: Task, replay: Replay, data: Sequences, holdout_ratio: float, chooses: bool, plans: bool) -> Window:
         """Find the columns' roles and, if it ``chooses``, the window. That waits while the model knows more than the data."""
         world, window, goal = task.world, task.policy.window, task.mask(goals.goal_columns(task.policy.layout)[1])
         declared = task.mask(task.exogenous) | goal
@@ -112,8 +112,10 @@ class Reviewer(Part):
         if chooses and world.n_fits > 0 and 2 * len(learned.rows) > len(data.rows) * (1 - holdout_ratio):
             steps = learned.newest(MAX_ROWS).steps
             is_judged &= is_unexplained(world.assess(steps)[1][:, :-1], world.units().scale_changes(steps.obs, steps.next_obs))
+        if chooses and (wider := choose_window(data, window, is_judged, roles.is_exogenous, plans)) != window:
+            window, roles = wider, find_roles(data, wider, declared)
         th._foreach_copy_([world.is_exogenous, world.is_cause, world.is_held], [roles[0], roles[1] & ~goal, roles[2]])
-        return choose_window(data, window, is_judged) if chooses else window
+        return window
 
     @th.no_grad()
     def prepare(
@@ -146,6 +148,8 @@ class Reviewer(Part):
         recent = data.rows.topk(min(max(len(ahead) // 10, LEAST_RECENT), MOST_RECENT, len(ahead))).indices
         steps.fill(world.window, everything, flags, th.nn.functional.pad(ahead, (0, len(flags) - len(ahead))), recent)
         taught = (flags[:, 0] | ~flags[:, 0].any()).nonzero().flatten()
+        # What lies before an episode's start is unknown, and the zeros that stand for it would bias a regression.
+        taught = taught[world.window.is_filled(everything.obs[taught])]
         world.dynamics.before_fit(*_scaled(world, everything.take(taught[losses.spaced(len(taught), MAX_REGRESSION)])))
         held = (is_held & (data.has_outcome | ~data.has_outcome[is_held].any())).nonzero().flatten()
         return Lesson(data, data.steps.take(held[losses.spaced(len(held), N_VISITED)]), missing)

@@ -13,17 +13,16 @@ from sb3_ext.common.spaces import SpacesOnly, concatenate
 from sb3_ext.demonstrations.loading import DemonstrationsLike, describe, load_demonstrations
 from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.offpolicy.transitions import Transitions
+from sb3_ext.plants import accuracy
 from sb3_ext.plants.algorithm import ModelBased
 from sb3_ext.plants.forecast import Forecaster
 from sb3_ext.plants.limits import parse_bounds
 from sb3_ext.viewing import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
 from sb3_ext.world import losses
 from sb3_ext.world.actions import Levels
-from sb3_ext.world.imagine import judge, unroll
+from sb3_ext.world.imagine import judge
 
 HORIZON, N_PARTICLES, MAX_STRETCHES = 25, 200, 100
-# A step response follows a move of this share of an action's range, for this many steps, from this many real states.
-STEP_SIZE, RESPONSE_LENGTH, N_STARTS = 0.1, 60, 64
 
 
 @th.no_grad()
@@ -180,33 +179,8 @@ def _trajectories(model: ModelBased, forecaster: Forecaster, episode: Transition
     return figure
 
 
-def step_responses(model: ModelBased, steps: Transitions) -> Tensor:
-    """(dim(a), steps, size) what a lasting move of each action changes, on average over real states.
-
-    It is for one unit of a Box's action. For a choice, it is for holding that alternative instead of the one that was taken.
-    """
-    actions, frame, predictor = model.policy.actions, model._task().frame(), model.world_model.predictor()
-    steps = steps.take(losses.spaced(len(steps.obs), N_STARTS))
-
-    def course(action: Tensor) -> Tensor:
-        return unroll(frame, predictor, None, steps.obs, lambda *_: action, RESPONSE_LENGTH)[0][
-            ..., : frame.window.obs_size
-        ].mean(1)
-
-    responses = []
-    for column, axis in enumerate(th.eye(actions.size, device=model.device)):
-        if isinstance(actions, Levels):
-            half = STEP_SIZE if actions.counts is None else max(STEP_SIZE, 1 / float(actions.counts[column]))
-            above, below = (actions.nearest((steps.action + sign * half * axis).clamp(-1, 1)) for sign in (1, -1))
-            moved = (actions.to_env(above) - actions.to_env(below))[:, column].mean()
-            responses.append((course(above) - course(below)) / moved)
-        else:
-            responses.append(course(actions.nearest(steps.action + 2 * axis)) - course(steps.action))
-    return th.stack(responses)
-
-
 def _step_responses(model: ModelBased, episodes: list[Transitions], options: ViewOptions) -> Figure:
-    responses = step_responses(model, Transitions.join(*episodes)).cpu()
+    responses = accuracy.step_responses(model._task(), Transitions.join(*episodes)).cpu()
     shown, note = _shown(model, options, ~model.world_model.is_exogenous)
     is_box = isinstance(model.policy.actions, Levels)
     figure, all_axes = panels(len(shown))

@@ -1,6 +1,7 @@
 """The interface of a model of the dynamics. All is in scaled units."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 import torch as th
@@ -38,6 +39,13 @@ class Dynamics(nn.Module, ABC):
     has_noise: bool = True
     n_members: int = 1
     n_elites: int | None = None
+    # Whether it is a linear fit and a network, and how much of the network's answer is then added. It trains as if all were.
+    linear_part: bool = False
+    share: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("share", th.ones(()))
 
     @abstractmethod
     def predictor(self, bfloat16: bool = False) -> Predictor:
@@ -46,6 +54,11 @@ class Dynamics(nn.Module, ABC):
     @abstractmethod
     def deal(self, n: int, turn: int, generator: th.Generator) -> Any:
         """A draw from the model's uncertainty for each of ``n`` rows. Each ``turn`` gives a row another."""
+
+    def mean_function(self) -> Callable[[Tensor], Tensor]:
+        """The whole model's mean alone, until its next fit."""
+        predictor = self.predictor().trusted()
+        return lambda inputs: predictor(inputs).mean
 
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]

@@ -1,7 +1,7 @@
 """A neural network ensemble as the model of the dynamics."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import torch as th
@@ -46,26 +46,27 @@ class Members(NamedTuple):
     priors: list[Tensor]
     linear: list[Tensor]
     elites: Tensor | None
+    share: Tensor
 
     def trusted(self) -> "Members":
         if self.elites is None:
             return self
         weights, priors, linear = ([tensor[self.elites] for tensor in part] for part in self[4:7])
-        return Members(*self[:4], weights, priors, linear, None)
+        return Members(*self[:4], weights, priors, linear, None, self.share)
 
-    def outputs(self, weights: list[Tensor], inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def outputs(self, weights: list[Tensor], inputs: Tensor, share: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
         """The (members, batch, outputs) means, and the logarithms of the noise's deviations."""
         mean, local = self.function(weights[1:], inputs), None
         if self.kind == "heteroscedastic":
             mean, local = mean.chunk(2, dim=-1)
-        for matrix in self.linear:
-            mean = mean + bmm(inputs.expand(len(matrix), -1, -1), matrix)
         if self.prior_scale > 0:
             mean = mean + self.prior_scale * PRIOR_FUNCTION(self.priors, inputs)
+        for matrix in self.linear:
+            mean = share * mean + bmm(inputs.expand(len(matrix), -1, -1), matrix)
         return mean, th.zeros_like(mean) if self.kind == "deterministic" else losses.log_deviation(weights[0], local)
 
     def __call__(self, inputs: Tensor) -> losses.Moments:
-        means, log_stds = self.outputs(self.weights, inputs)
+        means, log_stds = self.outputs(self.weights, inputs, self.share)
         return losses.ensemble_moments(means, log_stds.detach().expand_as(means).exp())
 
     def sample(self, inputs: Tensor, deal: Deal | None) -> tuple[Tensor, Tensor]:
@@ -73,7 +74,7 @@ class Members(NamedTuple):
         if deal is None:
             return self(inputs)[::2]  # type: ignore[return-value]
         n_batches = len(inputs) // len(deal.places)
-        means, log_stds = self.outputs(self.weights, _dealt(inputs, deal, n_batches))
+        means, log_stds = self.outputs(self.weights, _dealt(inputs, deal, n_batches), self.share)
         return _gathered(means, deal, n_batches), _gathered(log_stds.detach().exp().expand_as(means), deal, n_batches)
 
     def loss(self, weights: list[Tensor], inputs: Tensor, targets: Tensor, counts: Tensor, n_steps: Tensor) -> Tensor:
@@ -162,7 +163,14 @@ class Ensemble(Dynamics):
             self.priors.detached() if self.prior_scale > 0 else [],
             [self.linear] if self.linear_part else [],
             self.elites if self.n_elites < self.n_members else None,
+            self.share,
         )
+
+    def mean_function(self) -> Callable[[Tensor], Tensor]:
+        members = self.predictor().trusted()
+        if self.share == 0:
+            return members.linear[0].mean(0).__rmatmul__
+        return lambda inputs: members.outputs(members.weights, inputs, members.share)[0].mean(0)
 
     def deal(self, n: int, turn: int, generator: th.Generator) -> Deal:
         return deal_rows(n, self.n_elites, turn % self.n_elites, self.elites.device)

@@ -63,6 +63,17 @@ class Window(NamedTuple):
         """The (batch, action size) actions before, and (batch, 1) whether there was one."""
         return state[:, self.first_action : self.first_action + self.action_size], state[:, self.size - 1 :] > 0
 
+    def is_filled(self, state: Tensor) -> Tensor:
+        """(batch,) whether the whole window lies within the episode. Where that is rare, all states count as such."""
+        is_filled = (state[:, -1] > 1 - 0.5 / max(self.length, 1)) | (self.length == 0)
+        return is_filled | (is_filled.float().mean() < 0.5)
+
+    def fill_in(self, state: Tensor, action: Tensor) -> Tensor:
+        """The states as if the plants had been at rest under this (action size,) before their episodes began."""
+        is_unknown = th.arange(self.n_actions, device=state.device) + 0.5 > state[:, -1:] * self.length
+        past = state[:, self.first_action : -1] + (is_unknown[..., None] * action).flatten(1)
+        return F.pad(th.cat([state[:, : self.first_action], past], dim=1), (0, 1), value=1.0)
+
     def fill(self, steps: Transitions, ages: Tensor) -> Transitions:
         """Consecutive steps with states in place of their observations.
 

@@ -23,6 +23,8 @@ MODEL_TYPES = ("heteroscedastic", "homoscedastic", "deterministic", "gp")
 INPUT_LIMIT = 50.0
 # The real states and the held-out errors that the model keeps.
 N_VISITED = 1024
+# The steps ahead at which it is judged.
+N_AHEAD = 25
 # Endings are rare, so one row in so many of each batch for their network is one.
 ENDING_PERIOD = 8
 ENDING_ARCH, LOGIT_GAIN = (64, 64), 4.0
@@ -96,6 +98,8 @@ class WorldModel(nn.Module):
     # Errors on held-out steps, in the observations' units, and the scaled error that a tenth exceed, the reward's included.
     held_out_errors: Tensor
     usual_error: Tensor
+    # (2, steps, observations) the largest held-out RMS error up to so many steps ahead, and that of the linear part alone.
+    errors_ahead: Tensor
     # The epistemic deviations that a tenth and a hundredth of the data exceed.
     familiar: Tensor
     trusted: Tensor
@@ -136,6 +140,7 @@ class WorldModel(nn.Module):
             "endings": th.tensor([-th.inf, 0, 0]),
             "is_cause": th.ones(n, dtype=th.bool),
             "held_out_errors": th.zeros(N_VISITED, n),
+            "errors_ahead": th.zeros(2, N_AHEAD, n),
             "usual_error": th.full((n + 1,), th.inf),
             "action_fit": th.zeros(window.size + 1, window.action_size),
             "action_spread": th.ones(window.action_size),
@@ -179,9 +184,10 @@ class WorldModel(nn.Module):
         rewards, pays = steps.reward if has_ended.all() else steps.reward[~has_ended], steps.reward[has_ended]
         usual, scaler = losses.trimmed(rewards), self.target_scaler
         if has_all_data:
-            self.input_scaler.fit(th.cat([steps.obs, steps.action], dim=1))
+            filled = self.window.is_filled(steps.obs)
+            self.input_scaler.fit(th.cat([steps.obs, steps.action], dim=1)[filled])
             self.window.leave_unscaled(self.input_scaler)
-            scaler.fit(F.pad((steps.next_obs - steps.obs)[:, :n], (0, 1)))
+            scaler.fit(F.pad((steps.next_obs - steps.obs)[filled, :n], (0, 1)))
             self.seen.copy_(th.stack(th.cat([steps.obs[:, :n], steps.next_obs[:, :n]]).aminmax(dim=0)))
         if scaler.follows_data:
             scaler.variance[-1], scaler.mean[-1] = th.var_mean(usual, correction=0)

@@ -27,6 +27,12 @@ def _hmbsac(trial: optuna.Trial) -> None:
     trial.suggest_float("beta", 0.03, 3, log=True)
 
 
+def _mpc(trial: optuna.Trial) -> None:
+    trial.suggest_categorical("horizon", [None, 10, 20, 40, 80])
+    trial.suggest_categorical("model_gradient_steps", [100, 200, 400])
+    trial.suggest_categorical("model_learning_rate", [None, 1e-3, 3e-3, 1e-2])
+
+
 def _on_policy(trial: optuna.Trial) -> None:
     trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
     trial.suggest_categorical("gamma", [0.9, 0.95, 0.97, 0.98, 0.985, 0.99, 0.995])
@@ -114,6 +120,7 @@ def _residual_sac(trial: optuna.Trial) -> None:
 _SPACES = {
     "hmbsac": _hmbsac,
     "mbsac": _mbsac,
+    "mpc": _mpc,
     "gail": _gail,
     "dac": _dac,
     "bc": _bc,

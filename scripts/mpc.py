@@ -1,0 +1,203 @@
+"""Measure MPC on five plants, from their logs, against linear MPC on the same logs or MPC on the true equations.
+
+    python scripts/mpc.py --seed 34 column building neutralizer heater reactor ablations forecasts returns actor
+
+Each part prints one line of JSON. A plant's model is fitted once, and kept in the folder. The seed is that of the logs.
+``tanks`` needs the cascaded tanks benchmark (Schoukens and Noël, nonlinearbenchmark.org) as cascaded_tanks.csv in the
+working folder.
+"""
+
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+from gymnasium.spaces import Box
+from linear_mpc import Arx, BuildingMPC, TrackingMPC
+from plant_baselines import HeaterMPC, ReactorMPC, episodes, run_parts
+
+from sb3_ext import MBSAC, MPC, envs
+from sb3_ext.demonstrations import Demonstrations
+from sb3_ext.envs import building as house
+from sb3_ext.envs import column as still
+from sb3_ext.envs import neutralizer as tank
+from sb3_ext.envs.heater import pi_logs as heater_logs
+from sb3_ext.envs.logs import controller_logs
+from sb3_ext.envs.reactor import LIMIT, ReactorPI
+
+AHEAD, ORDERS = 25, (2, 4, 10, 16, 24)
+REACTOR_COLUMNS = ["concentration", "temperature", "setpoint", "feed", "jacket"]
+
+
+class Plant(NamedTuple):
+    """:param causes: The exogenous columns that act on the plant, which the ARX model is told."""
+
+    task: str
+    logs: Callable[[int], pd.DataFrame]
+    observations: list[str]
+    actions: list[str]
+    settings: dict[str, Any]
+    n_episodes: int
+    causes: list[str] = []  # noqa: RUF012
+
+    def arx(self, table: pd.DataFrame, order: int) -> Arx:
+        outputs = self.observations[: self.settings["exogenous"][0]]
+        return Arx(table[outputs].to_numpy(), table[self.causes + self.actions].to_numpy(), order, table.get("batch"))
+
+    def data(self, seed: int) -> Demonstrations:
+        table = self.logs(seed)
+        return Demonstrations.from_table(table, self.observations, self.actions, episode="batch" if "batch" in table else None)
+
+
+def heater_reward(obs: Any, action: Any, next_obs: Any) -> Any:
+    return -((next_obs[:, 0] - obs[:, 1]) ** 2)
+
+
+def reactor_reward(obs: Any, action: Any, next_obs: Any) -> Any:
+    return -1000 * (next_obs[:, 0] - obs[:, 2]) ** 2
+
+
+PLANTS = {
+    "column": Plant(
+        "SB3Ext/Column-v0", lambda seed: still.pi_logs(seed=seed), still.OBSERVATIONS, still.ACTIONS,
+        {"reward_fn": still.reward, "exogenous": [2, 3]}, 2,
+    ),
+    "building": Plant(
+        "SB3Ext/Building-v0", lambda seed: house.pi_logs(seed=seed), house.OBSERVATIONS, house.ACTIONS,
+        {"reward_fn": house.reward, "exogenous": [1, 2, 3, 4, 5, 6], "observation_limits": {0: house.COMFORT}}, 2, ["outdoor"],
+    ),
+    "neutralizer": Plant(
+        "SB3Ext/Neutralizer-v0", lambda seed: tank.pi_logs(seed=seed), tank.OBSERVATIONS, tank.ACTIONS,
+        {"reward_fn": tank.reward, "exogenous": [1]}, 3,
+    ),
+    "heater": Plant(
+        "SB3Ext/Heater-v0", lambda seed: heater_logs(seed=seed), ["temperature", "setpoint"], ["power"],
+        {"reward_fn": heater_reward, "exogenous": [1]}, 6,
+    ),
+    "reactor": Plant(
+        "SB3Ext/Reactor-v0", lambda seed: controller_logs("SB3Ext/Reactor-v0", ReactorPI(), 3000, seed, 0.35, REACTOR_COLUMNS),
+        REACTOR_COLUMNS[:4], ["jacket"],
+        {"reward_fn": reactor_reward, "exogenous": [2, 3], "observation_limits": {1: (None, LIMIT)}}, 10, ["feed"],
+    ),
+}
+
+
+class Planning:
+    """A model's ``predict``, with its state and any known future."""
+
+    def __init__(self, model: Any, future: Callable[[np.ndarray], np.ndarray] | None = None) -> None:
+        self.model, self.future, self.seconds = model, future, list[float]()
+        self.reset()
+
+    def reset(self) -> None:
+        self.state = None
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        given, start = {"future": self.future(obs)} if self.future else {}, time.process_time()
+        action, self.state = self.model.predict(obs, self.state, self.state is None, deterministic=True, **given)
+        self.seconds.append(time.process_time() - start)
+        return action
+
+
+def fitted(name: str, folder: Path, seed: int) -> MPC:
+    plant, path = PLANTS[name], folder / f"{name}.zip"
+    if not path.exists():
+        MPC("MlpPolicy", plant.task, seed=seed, **plant.settings).learn_offline(plant.data(seed)).save(path)
+    return MPC.load(path, **{"reward_fn": plant.settings["reward_fn"]})
+
+
+def played(name: str, controller: Any) -> list[np.ndarray]:
+    """(episodes, steps, ...) observations, actions and rewards."""
+    return list(map(np.array, zip(*episodes(gym.make(PLANTS[name].task), controller, PLANTS[name].n_episodes), strict=True)))
+
+
+def cost(name: str, controller: Any) -> float:
+    return round(float(-played(name, controller)[2].mean()), 5)
+
+
+def described(controller: Planning) -> dict[str, Any]:
+    model = controller.model
+    return {
+        "history": model.policy.window[2:],
+        "share": float(model.world_model.dynamics.share),
+        "horizon": controller.state[3].shape[1],
+        "ms": round(1000 * np.median(controller.seconds), 1),
+    }
+
+
+def tracking(name: str, seed: int, order: int, rest: Any, *tuning: Any) -> TrackingMPC:
+    plant = PLANTS[name]
+    space: Any = gym.make(plant.task).action_space
+    return TrackingMPC(plant.arx(plant.logs(seed), order), (space.low, space.high), np.array(rest), *tuning)
+
+
+def scripted(controller: Any, n_steps: int, change: tuple[float, float, float]) -> tuple[np.ndarray, np.ndarray]:
+    """The last 100 observations and actions on the column, whose setpoints and feed change after 20 minutes."""
+    env = gym.make(PLANTS["column"].task, script=lambda minute: np.array(change) * (minute >= 20), max_episode_steps=n_steps)
+    [(obs, actions, _)] = episodes(env, controller, 1)
+    return obs[-100:], actions[-100:]
+
+
+def offset(controller: Any, change: tuple[float, float, float]) -> float:
+    obs = scripted(controller, 420, change)[0]
+    return round(float(abs((obs[:, :2] - obs[:, 2:]).mean(0)).max()), 4)
+
+
+def travel(controller: Any) -> list[float]:
+    return abs(np.diff(scripted(controller, 150, (0, 0, 0))[1], axis=0)).mean(0).astype(float).round(4).tolist()
+
+
+def column(folder: Path, seed: int) -> dict[str, Any]:
+    controllers = {
+        "mpc": Planning(fitted("column", folder, seed)),
+        "linear": tracking("column", seed, 24, still.FLOWS, 0.1, 0.03),
+        "textbook_linear": tracking("column", seed, 10, still.FLOWS, 1.0, 0.1),
+        "pi": still.ColumnPI(),
+    }
+    figures = {
+        name: [cost("column", each), offset(each, (0, 0, 0.1)), offset(each, (0.75, 0, 0)), travel(each)]
+        for name, each in controllers.items()
+    }
+    return figures | described(controllers["mpc"])
+
+
+def bill(controller: Any) -> list[float]:
+    """For a day, and the hours outside the band. Two days of settling are left out of the bill."""
+    obs, _, rewards = played("building", controller)
+    is_outside = (obs[..., 0] < house.COMFORT[0]) | (obs[..., 0] > house.COMFORT[1])
+    return [round(float(-24 * rewards[:, 48:].mean()), 2), int(is_outside[:, 48:].sum()), int(is_outside[:, :48].sum())]
+
+
+def building(folder: Path, seed: int) -> dict[str, Any]:
+    planner, table = Planning(fitted("building", folder, seed), lambda obs: house.known_future(obs, 100)), house.pi_logs(seed=seed)
+    return {
+        "mpc": bill(planner),
+        "linear": bill(BuildingMPC(PLANTS["building"].arx(table, 10), 0.16, 72)),
+        "textbook_linear": bill(BuildingMPC(PLANTS["building"].arx(table, 4))),
+        "pi": bill(house.BuildingPI()),
+    } | described(planner)
+
+
+def neutralizer(folder: Path, seed: int) -> dict[str, Any]:
+    planner, linear = Planning(fitted("neutralizer", folder, seed)), tracking("neutralizer", seed, 2, [tank.BASE], 1e-4, 0.1, 15)
+    controllers = {"mpc": planner, "linear": linear, "pi": tank.NeutralizerPI()}
+    return {name: cost("neutralizer", each) for name, each in controllers.items()} | described(planner)
+
+
+def heater(folder: Path, seed: int) -> dict[str, Any]:
+    planner = Planning(fitted("heater", folder, seed))
+    return {"mpc": cost("heater", planner), "true_equations": cost("heater", HeaterMPC())} | described(planner)
+
+
+def reactor(folder: Path, seed: int) -> dict[str, Any]:
+    obs, _, rewards = played("reactor", planner := Planning(fitted("reactor", folder, seed)))
+    figures = {"mpc": round(float(-rewards.mean()), 5), "hottest": round(float(obs[..., 1].max()), 3)}
+    return figures | {"true_equations": cost("reactor", ReactorMPC())} | described(planner)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, "logs/mpc", column, building, neutralizer, heater, reactor)
