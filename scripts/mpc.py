@@ -8,7 +8,6 @@ working folder.
 """
 
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +15,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import pandas as pd
-from gymnasium.spaces import Box
 from linear_mpc import Arx, BuildingMPC, TrackingMPC
 from plant_baselines import HeaterMPC, ReactorMPC, episodes, run_parts
 
-from sb3_ext import MBSAC, MPC, envs
+from sb3_ext import MPC
 from sb3_ext.demonstrations import Demonstrations
 from sb3_ext.envs import building as house
 from sb3_ext.envs import column as still
@@ -63,25 +61,46 @@ def reactor_reward(obs: Any, action: Any, next_obs: Any) -> Any:
 
 PLANTS = {
     "column": Plant(
-        "SB3Ext/Column-v0", lambda seed: still.pi_logs(seed=seed), still.OBSERVATIONS, still.ACTIONS,
-        {"reward_fn": still.reward, "exogenous": [2, 3]}, 2,
+        "SB3Ext/Column-v0",
+        lambda seed: still.pi_logs(seed=seed),
+        still.OBSERVATIONS,
+        still.ACTIONS,
+        {"reward_fn": still.reward, "exogenous": [2, 3]},
+        2,
     ),
     "building": Plant(
-        "SB3Ext/Building-v0", lambda seed: house.pi_logs(seed=seed), house.OBSERVATIONS, house.ACTIONS,
-        {"reward_fn": house.reward, "exogenous": [1, 2, 3, 4, 5, 6], "observation_limits": {0: house.COMFORT}}, 2, ["outdoor"],
+        "SB3Ext/Building-v0",
+        lambda seed: house.pi_logs(seed=seed),
+        house.OBSERVATIONS,
+        house.ACTIONS,
+        {"reward_fn": house.reward, "exogenous": [1, 2, 3, 4, 5, 6], "observation_limits": {0: house.COMFORT}},
+        2,
+        ["outdoor"],
     ),
     "neutralizer": Plant(
-        "SB3Ext/Neutralizer-v0", lambda seed: tank.pi_logs(seed=seed), tank.OBSERVATIONS, tank.ACTIONS,
-        {"reward_fn": tank.reward, "exogenous": [1]}, 3,
+        "SB3Ext/Neutralizer-v0",
+        lambda seed: tank.pi_logs(seed=seed),
+        tank.OBSERVATIONS,
+        tank.ACTIONS,
+        {"reward_fn": tank.reward, "exogenous": [1]},
+        3,
     ),
     "heater": Plant(
-        "SB3Ext/Heater-v0", lambda seed: heater_logs(seed=seed), ["temperature", "setpoint"], ["power"],
-        {"reward_fn": heater_reward, "exogenous": [1]}, 6,
+        "SB3Ext/Heater-v0",
+        lambda seed: heater_logs(seed=seed),
+        ["temperature", "setpoint"],
+        ["power"],
+        {"reward_fn": heater_reward, "exogenous": [1]},
+        6,
     ),
     "reactor": Plant(
-        "SB3Ext/Reactor-v0", lambda seed: controller_logs("SB3Ext/Reactor-v0", ReactorPI(), 3000, seed, 0.35, REACTOR_COLUMNS),
-        REACTOR_COLUMNS[:4], ["jacket"],
-        {"reward_fn": reactor_reward, "exogenous": [2, 3], "observation_limits": {1: (None, LIMIT)}}, 10, ["feed"],
+        "SB3Ext/Reactor-v0",
+        lambda seed: controller_logs("SB3Ext/Reactor-v0", ReactorPI(), 3000, seed, 0.35, REACTOR_COLUMNS),
+        REACTOR_COLUMNS[:4],
+        ["jacket"],
+        {"reward_fn": reactor_reward, "exogenous": [2, 3], "observation_limits": {1: (None, LIMIT)}},
+        10,
+        ["feed"],
     ),
 }
 
@@ -173,7 +192,10 @@ def bill(controller: Any) -> list[float]:
 
 
 def building(folder: Path, seed: int) -> dict[str, Any]:
-    planner, table = Planning(fitted("building", folder, seed), lambda obs: house.known_future(obs, 100)), house.pi_logs(seed=seed)
+    planner, table = (
+        Planning(fitted("building", folder, seed), lambda obs: house.known_future(obs, 100)),
+        house.pi_logs(seed=seed),
+    )
     return {
         "mpc": bill(planner),
         "linear": bill(BuildingMPC(PLANTS["building"].arx(table, 10), 0.16, 72)),
@@ -183,7 +205,10 @@ def building(folder: Path, seed: int) -> dict[str, Any]:
 
 
 def neutralizer(folder: Path, seed: int) -> dict[str, Any]:
-    planner, linear = Planning(fitted("neutralizer", folder, seed)), tracking("neutralizer", seed, 2, [tank.BASE], 1e-4, 0.1, 15)
+    planner, linear = (
+        Planning(fitted("neutralizer", folder, seed)),
+        tracking("neutralizer", seed, 2, [tank.BASE], 1e-4, 0.1, 15),
+    )
     controllers = {"mpc": planner, "linear": linear, "pi": tank.NeutralizerPI()}
     return {name: cost("neutralizer", each) for name, each in controllers.items()} | described(planner)
 

@@ -27,9 +27,8 @@ def _first_value(model, obs):
 
 def _sac_value(model, obs):
     obs, policy = th.as_tensor(obs), model.policy
-    action = th.nn.functional.pad(policy(obs, deterministic=True), (0, policy.output_dim - policy.action_dim))
-    output = model.critic(th.cat([policy.agent(model._task().normalize, len(obs)).features(obs), action], 1)).mean()
-    return (policy.value_shift[0] + policy.value_scale[0] * output).item()
+    output = model.critic(th.cat([policy.scale()(obs), policy(obs, deterministic=True)], 1)).mean()
+    return (policy.values[0] + policy.values[1] * output).item()
 
 
 def _dac_value(model, obs):
@@ -89,6 +88,14 @@ IDLE = {"tests.support.constant": {"action": [0.0]}}
 CONTRACTS = {
     "hmbsac": _MODEL_BASED,
     "mbsac": _MODEL_BASED,
+    "mpc": Contract(
+        tiny=dict(model_kwargs=dict(net_arch=[8], n_members=3, n_elites=2), buffer_size=1000, learning_starts=12, horizon=2)
+        | dict(model_train_freq=16, model_gradient_steps=5, model_batch_size=7),
+        doc_page="mpc.md",
+        quick_values={},
+        observations=_MODEL_BASED.observations,
+        actions=_MODEL_BASED.actions,
+    ),
     "gail": Contract(
         tiny=_ON_POLICY | dict(pretrain_steps=2, discriminator_steps=2, discriminator_batch_size=8),
         doc_page="gail.md",

@@ -158,7 +158,9 @@ class MPC(ModelBased):
         self.logger.record("plan/failures", self._planner().n_failures)
         return vectors
 
-    def act(self, obs: Batch, deterministic: bool = False, *, last_action: np.ndarray | None = None, future: Future = None) -> np.ndarray:
+    def act(
+        self, obs: Batch, deterministic: bool = False, *, last_action: np.ndarray | None = None, future: Future = None
+    ) -> np.ndarray:
         """The action to apply next. Call ``observe`` once it has been. Only ``action_noise`` adds noise to it.
 
         :param last_action: The one that the plant is at rest under, to take it over from another controller without a bump.
@@ -196,7 +198,9 @@ class MPC(ModelBased):
             return vectors
 
         with training_threads(self.policy):
-            action, state = gate.predict(self._task(), self._watch(), observation, state, episode_start, deterministic, propose)
+            action, state = gate.predict(
+                self._task(), self._watch(), observation, state, episode_start, deterministic, propose
+            )
         assert state is not None
         return action, (state[0], *memory, *state[1:])
 

@@ -31,7 +31,9 @@ class MPCPolicy(WindowPolicy):
         """The last action, which the plan replaces."""
         return self.window.last_action(state)[0]
 
-    def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, guard: Any = None) -> Any:
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, guard: Any = None
+    ) -> Any:
         """Only for ``MPC.predict``."""
         if guard is None:
             raise ValueError("MPC plans on its model, and its policy alone cannot act. Call the model's own predict.")

@@ -34,7 +34,7 @@ def mean_step(task: Task) -> Predict:
 
 
 def errors_ahead(predict: Predict, window: Window, steps: Transitions, rows: Tensor, is_known: Tensor) -> Tensor:
-    """(steps, n, observations) squared errors of forecasts under the real actions, along (steps, n) rows that follow each other.
+    """(steps, n, observations) squared errors under the real actions, along (steps, n) rows that follow each other.
 
     :param is_known: A mask of the observations that are not forecast.
     """
@@ -80,7 +80,9 @@ def weigh_network(task: Task, data: Sequences, is_held: Tensor, is_thorough: boo
     if share == 0:
         # A regression is too simple to need data of its own to be judged on.
         steps, units = data.steps.take(data.has_outcome & world.window.is_filled(data.steps.obs)), world.units()
-        world.dynamics.before_fit(units.scale(steps.obs, steps.action) * units.causes, units.scale_changes(steps.obs, steps.next_obs))
+        world.dynamics.before_fit(
+            units.scale(steps.obs, steps.action) * units.causes, units.scale_changes(steps.obs, steps.next_obs)
+        )
     return {"network_share": share, "error_vs_linear": left(tried[share], linear) ** 0.5}
 
 

@@ -55,7 +55,7 @@ class Simulation:
 
 @dataclass
 class ReturnEstimate:
-    """A policy's mean return in the model, and with the model's uncertainty set against it and for it. It unpacks into those."""
+    """A policy's mean return in the model, and with its uncertainty set against it and for it. It unpacks into those."""
 
     low: float
     mean: float
@@ -134,7 +134,7 @@ class Record(Part):
         self.calibrate(task, real.obs[: rows.shape[1]], real.action.unflatten(0, rows.shape), actual)
 
     def calibrate(self, task: Task, starts: Tensor, actions: Tensor, actual: Tensor) -> None:
-        """On held-out stretches: their (n, size) first states, and (steps, n, ...) actions and observations, NaN past a break."""
+        """On held-out stretches: (n, size) first states, and (steps, n, ...) actions and observations, NaN past a break."""
         many = starts.repeat_interleave(CALIBRATION_PARTICLES, 0), actions.repeat_interleave(CALIBRATION_PARTICLES, 1)
         known = actual.where(task.world.is_exogenous, th.nan).repeat_interleave(CALIBRATION_PARTICLES, 1)
         # The members' spread is not widened, so one round falls short.

@@ -115,7 +115,7 @@ def _refilled(data: Sequences, window: Window) -> Sequences:
 
 
 class _Trial:
-    """Cross-validates shorter windows than ``widest``, by their (observations,) errors many steps ahead against no change's."""
+    """Cross-validates windows up to the ``widest``, by their errors many steps ahead as shares of those of no change."""
 
     def __init__(self, data: Sequences, widest: Window, is_known: Tensor) -> None:
         data = _refilled(data, widest)
@@ -188,15 +188,13 @@ def choose_window(data: Sequences, window: Window, is_judged: Tensor, is_known: 
         return window
     best = shortest(tried, errors, errors)
     shorter = tried[: tried.index(best) + 1]
-    for fewer in (lambda lags: (best[0], lags[1]), lambda lags: (lags[0], best[1])):
-        best = shortest(windows := list(map(fewer, shorter)), trial.by_regression(windows), errors)
+    best = shortest(fewer := [(best[0], n_actions) for _, n_actions in shorter], trial.by_regression(fewer), errors)
+    best = shortest(fewer := [(n_changes, best[1]) for n_changes, _ in shorter], trial.by_regression(fewer), errors)
     # A past also makes up for a regression's lack of power, so networks must confirm the gain.
     windows = [present, tried[1], best]
     errors = trial.by_regression(windows).minimum(trial.by_network(windows))
     best = shortest(windows[1:], errors[1:], errors[1:])
     return Window(*window[:2], *best) if is_worth(errors[windows.index(best)], errors[0]) else window
-
-
 
 
 class Roles(NamedTuple):
@@ -241,7 +239,10 @@ def find_roles(data: Sequences, window: Window, declared: Tensor) -> Roles:
     window = Window(*window[:2], max(window.n_changes, lag), max(window.n_actions, lag))
     steps = _refilled(data, window).steps
     steps = steps.take(window.is_filled(steps.obs))
-    inputs, targets = _standardised(th.cat([steps.obs, steps.action], 1)), (steps.next_obs - steps.obs)[:, :n][:, ~is_exogenous]
+    inputs, targets = (
+        _standardised(th.cat([steps.obs, steps.action], 1)),
+        (steps.next_obs - steps.obs)[:, :n][:, ~is_exogenous],
+    )
     # The observation that each input stems from, or -1.
     sources = th.arange(n, device=declared.device).float()
     sources = F.pad(window.spread(sources, sources, -1.0, -1.0), (0, window.action_size), value=-1.0).long()
@@ -260,7 +261,7 @@ def find_roles(data: Sequences, window: Window, declared: Tensor) -> Roles:
 
 
 def is_significant(inputs: Tensor, targets: Tensor) -> Tensor:
-    """(inputs,) whether a linear regression of some target would be clearly worse without each of these standardised inputs."""
+    """(inputs,) whether a regression of some target would be clearly worse without each of these standardised inputs."""
     inputs, targets = inputs.double(), _standardised(targets).double()
     inverse = (inputs.T @ inputs + th.eye(inputs.shape[1], device=inputs.device)).inverse()
     weights = inverse @ inputs.T @ targets

@@ -1,5 +1,6 @@
 """Finds the best actions on the learned model: by a quadratic programme around the last plan, and by trying others."""
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,11 +9,11 @@ import torch as th
 from torch import Tensor
 from torch.nn import functional as F
 
+from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.offpolicy.losses import reach_chances
 from sb3_ext.plants.accuracy import mean_step
 from sb3_ext.plants.planner_maths import curvature, knots, quiet_weight, solve_qp
 from sb3_ext.plants.task import Task
-from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.world.actions import Levels
 from sb3_ext.world.imagine import judge
 
@@ -143,7 +144,7 @@ class Planner:
         gives = np.r_[np.zeros(k * len(firm)), np.full(len(sides), give)]
         step = solve_qp(hessian, gradient, np.vstack([*firm, sides]), np.concatenate([*room, -margins[0] - back_off]), gives)
         prices = Prices(scale * weights / (2 * half**2), back_off, scale / (2 * give))
-        return spread((x + SHARES * np.asarray_chkfinite(step)).clip(-1, 1)), prices
+        return spread((x + SHARES * step).clip(-1, 1)), prices
 
     def _variations(self, plan: Tensor, generator: th.Generator) -> Tensor:
         """Each holds other actions over one or two stretches, which tend to be soon and short."""
@@ -174,7 +175,8 @@ class Planner:
             moves = np.array(scale / FIRMNESS) if self.move_costs is None else self.move_costs
             prices = Prices(moves, back_off, FIRMNESS * scale / (margins.var(0).max(initial=0) or 1.0))
         costs += (prices.moves * self._moves(now, plans) ** 2).sum((1, 2))
-        return plans[np.nanargmin(costs + prices.excess * np.square((margins + prices.back_off).clip(min=0)).sum(1))]
+        costs += prices.excess * np.square((margins + prices.back_off).clip(min=0)).sum(1)
+        return plans[np.nan_to_num(costs, nan=np.inf).argmin()]
 
     @th.no_grad()
     def plan(self, now: Situation, last_plan: Tensor) -> Tensor:
@@ -184,7 +186,8 @@ class Planner:
         for _ in range(N_ROUNDS):
             try:
                 before, plan = plan, self._improve(now, plan, generator)
-            except (RuntimeError, ValueError):
+            except (np.linalg.LinAlgError, th.linalg.LinAlgError) as error:
+                warnings.warn(f"The planner's solver has failed, so the last plan goes on: {error}", stacklevel=2)
                 self.n_failures += 1
                 break
             if self.is_smooth and (self.is_linear or (plan - before)[: self.horizon // 2 + 1].abs().max() < UNSETTLED):

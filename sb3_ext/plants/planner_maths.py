@@ -28,15 +28,17 @@ def solve_qp(hessian: np.ndarray, gradient: np.ndarray, sides: np.ndarray, room:
     """The x that minimises ½ x'Hx + g'x + ½ Σ max(sides · x − room, 0)² / give. A side whose ``give`` is 0 is firm.
 
     Its dual is a non-negative least-squares problem (Lawson and Hanson 1974, chapter 23), which SciPy solves in a bounded
-    number of steps, or else raises a ``RuntimeError``.
+    number of steps. Any failure is a ``LinAlgError``.
     """
     root = np.linalg.cholesky(hessian)
-    pull, sides = (solve_triangular(root, part, lower=True) for part in (gradient, sides.T))
+    pull, sides = (solve_triangular(root, part, lower=True, check_finite=False) for part in (gradient, sides.T))
     size = 1 + np.linalg.norm(pull)
     system = np.vstack([sides, np.diag(give**0.5)[give > 0], (-pull @ sides - room) / size])
-    weights = nnls(system, np.arange(len(system)) == len(system) - 1)[0]
-    prices = size * weights / (1 - system[-1] @ weights)
-    return -solve_triangular(root, pull + sides @ prices, lower=True, trans="T")
+    try:
+        weights = nnls(system, np.arange(len(system)) == len(system) - 1)[0]
+        return -solve_triangular(root, pull + size * sides @ weights / (1 - system[-1] @ weights), lower=True, trans="T")
+    except (RuntimeError, ValueError) as error:
+        raise np.linalg.LinAlgError(str(error)) from error
 
 
 def curvature(cost: Callable[..., Tensor], path: list[Tensor], slopes: list[Tensor], n_observed: int) -> np.ndarray:

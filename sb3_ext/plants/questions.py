@@ -59,7 +59,9 @@ def start_states(policy: WindowPolicy, obs: Batch, n_particles: int) -> Tensor:
     return states.repeat(-(-n_particles // len(states)), 1)
 
 
-def known_future(policy: WindowPolicy, exogenous: Any, columns: list[int], n_steps: int, name: str = "exogenous") -> Tensor | None:
+def known_future(
+    policy: WindowPolicy, exogenous: Any, columns: list[int], n_steps: int, name: str = "exogenous"
+) -> Tensor | None:
     """(steps, 1, size) next observations, which are NaN where they are not known.
 
     :param columns: Those that were declared exogenous, in their order.

@@ -97,7 +97,9 @@ class Reviewer(Part):
             data = replay.read()[0]
         return data, change, figures
 
-    def identify(self, task: Task, replay: Replay, data: Sequences, holdout_ratio: float, chooses: bool, plans: bool) -> Window:
+    def identify(
+        self, task: Task, replay: Replay, data: Sequences, holdout_ratio: float, chooses: bool, plans: bool
+    ) -> Window:
         """Find the columns' roles and, if it ``chooses``, the window. That waits while the model knows more than the data."""
         world, window, goal = task.world, task.policy.window, task.mask(goals.goal_columns(task.policy.layout)[1])
         declared = task.mask(task.exogenous) | goal

@@ -17,7 +17,7 @@ class Predictor(Protocol):
         """By the whole model."""
 
     def sample(self, inputs: Tensor, deal: Any) -> tuple[Tensor, Tensor]:
-        """The mean and the noise's deviation by each row's draw from the model's uncertainty or, without a deal, by all of it."""
+        """The mean and the noise's deviation by each row's draw from the model's uncertainty or, with no deal, by all."""
 
     def trusted(self) -> "Predictor":
         """The part that is fit to predict."""

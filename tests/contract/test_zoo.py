@@ -16,7 +16,7 @@ from sb3_ext.common.arguments import constructor_parameters
 from sb3_ext.common.schedules import make_schedule
 from sb3_ext.common.yaml_files import read_mapping
 from tests.algorithms import CONTRACTS, IDLE, tiny_flags
-from tests.support import ROOT, differences, sb3_ext, zoo
+from tests.support import differences, sb3_ext, zoo
 
 
 def test_train_enjoy_continue_and_inspect(name, monkeypatch, capsys):
@@ -87,7 +87,7 @@ def test_the_search_space_holds_the_defaults(name):
 
 
 @pytest.mark.parametrize(
-    ("algo", "entry"), [(name, entry) for name in ALGORITHMS for entry in read_mapping(ROOT / "hyperparams" / f"{name}.yml")]
+    ("algo", "entry"), [(name, entry) for name in ALGORITHMS for entry in read_mapping(ALGORITHMS[name].hyperparams)]
 )
 def test_every_yaml_entry_builds_its_model(algo, entry, monkeypatch):
     continuous = "box" in CONTRACTS[algo].actions
