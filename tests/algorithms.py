@@ -90,7 +90,7 @@ CONTRACTS = {
     "mbsac": _MODEL_BASED,
     "mpc": Contract(
         tiny=dict(model_kwargs=dict(net_arch=[8], n_members=3, n_elites=2), buffer_size=1000, learning_starts=12, horizon=2)
-        | dict(model_train_freq=16, model_gradient_steps=5, model_batch_size=7),
+        | dict(model_train_freq=16, model_gradient_steps=5, batch_size=7, policy_kwargs={}),
         doc_page="mpc.md",
         quick_values={},
         observations=_MODEL_BASED.observations,
@@ -173,6 +173,8 @@ CONTRACTS = {
 }
 OFF_POLICY = [name for name, row in ALGORITHMS.items() if issubclass(row.cls, OffPolicyAlgorithm)]
 IMITATORS = ["gail", "dac", "bc"]
+# Those that learn a policy and values, which a planner has not.
+WITH_POLICY = [name for name in ALGORITHMS if name != "mpc"]
 # Those that take steps in their environment.
 STEPPING = [name for name in ALGORITHMS if name != "bc"]
 

@@ -8,11 +8,12 @@ import torch as th
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import FloatSchedule
 from torch import Tensor
 
 from sb3_ext.common.arguments import FunctionLike, arguments_for, require_between, require_integers
 from sb3_ext.common.patching import shadowed
-from sb3_ext.common.schedules import ScheduleLike
+from sb3_ext.common.schedules import ScheduleLike, make_schedule
 from sb3_ext.common.spaces import Batch
 from sb3_ext.common.threads import training_threads
 from sb3_ext.mpc.policies import MPCPolicy
@@ -20,6 +21,7 @@ from sb3_ext.plants import accuracy, gate, questions, validation
 from sb3_ext.plants.algorithm import ModelBased
 from sb3_ext.plants.planner import Planner, Situation
 from sb3_ext.plants.replay import Sequences
+from sb3_ext.world import training
 
 Future = np.ndarray | Mapping[int | str, np.ndarray] | None
 # What is carried from step to step, for each environment: the last state, the estimate of the load, and the plan.
@@ -33,6 +35,9 @@ class MPC(ModelBased):
 
     Arguments that are not listed here are ``MBSAC``'s.
 
+    :param learning_rate: The model's rate, or its schedule. 1.5e-3 for an ensemble and 4e-2 for a GP.
+    :param batch_size: Minibatch size of each member of the model.
+    :param gamma: The discount within a plan.
     :param horizon: Steps to look ahead. By default those in which the model's step responses settle, from 10 to 100.
     :param move_cost: What a squared move of an action costs, in the reward's units: one number, or one for each. By default
         the least at which the model's usual error moves no action more than the logs did, or than 1% of its range.
@@ -41,6 +46,9 @@ class MPC(ModelBased):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MPCPolicy, "MultiInputPolicy": MPCPolicy}
     _plans = True
+    # The model is all that it learns.
+    model_learning_rate: Any = property(lambda self: self.learning_rate)
+    model_batch_size: Any = property(lambda self: self.batch_size)
     _with_weights = ("_usual_moves",)
     horizon: int | None
     # How far each action moved in a step of the first data, which is another controller's.
@@ -54,6 +62,11 @@ class MPC(ModelBased):
         self,
         policy: str | type[MPCPolicy],
         env: GymEnv | str | None,
+        learning_rate: ScheduleLike | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int | None = None,
+        batch_size: int | None = None,
+        gamma: float = 1.0,
         *,
         horizon: int | None = None,
         move_cost: float | Sequence[float] | None = None,
@@ -67,15 +80,11 @@ class MPC(ModelBased):
         warmup_policy: FunctionLike | None = None,
         backup_policy: FunctionLike | None = None,
         shield: bool = True,
-        buffer_size: int = 1_000_000,
-        learning_starts: int | None = None,
         action_noise: ActionNoise | None = None,
         model_type: Literal["heteroscedastic", "homoscedastic", "deterministic", "gp"] = "heteroscedastic",
         model_kwargs: dict[str, Any] | None = None,
-        model_learning_rate: ScheduleLike | None = None,
         model_train_freq: int | None = None,
         model_gradient_steps: int = 200,
-        model_batch_size: int | None = None,
         holdout_ratio: float = 0.1,
         calibrate: bool = False,
         stats_window_size: int = 100,
@@ -86,13 +95,16 @@ class MPC(ModelBased):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        super().__init__(**arguments_for(MPC, locals()), learning_rate=0.0, batch_size=1)
+        super().__init__(**arguments_for(MPC, locals()))
 
     def _check_settings(self) -> None:
         super()._check_settings()
         for name in validation.given(self, "horizon"):
             require_integers(self, 1, name)
             require_between(name, getattr(self, name), 1, MAX_HORIZON)
+
+    def _setup_lr_schedule(self) -> None:
+        self.lr_schedule = FloatSchedule(make_schedule(self.learning_rate or 0.0, "learning_rate"))
 
     def check_export(self) -> None:
         """``export_onnx`` calls this."""
@@ -103,6 +115,8 @@ class MPC(ModelBased):
         if self._fit_is_due():
             self._fit(is_long=self._n_updates == 0 and self._gate.warmup is not None)
             self._n_updates += 1
+        rate = None if self.learning_rate is None else self._now("learning_rate")
+        self.logger.record("train/learning_rate", training.learning_rates(self.world_model, rate)[0], "stdout")
 
     def _train_offline(self, gradient_steps: int, at_once: int) -> Iterator[int]:
         """A short fit shows whether the networks have anything to learn, and only then a long one follows."""
@@ -131,7 +145,7 @@ class MPC(ModelBased):
                 usual = world.usual_steps(task.policy.actions, th.Generator().manual_seed(0))
                 horizon = max(int(accuracy.timing(accuracy.step_responses(task, usual))[1].max()), LEAST_HORIZON)
             costs = None if self.move_cost is None else validation.move_costs(self.move_cost, self.action_space)
-            self._known_planner = Planner(task, horizon, costs, self._usual_moves)
+            self._known_planner = Planner(task, horizon, self.gamma, costs, self._usual_moves)
         return self._known_planner
 
     @th.no_grad()

@@ -132,8 +132,9 @@ class ModelLearner(ExtOffPolicy):
     def _check_settings(self) -> None:
         if self.learning_starts is None:
             self.learning_starts = review.warm_up(self._task_size())
-        for name in {"batch_size", "model_batch_size"} - set(validation.given(self, "batch_size", "model_batch_size")):
-            setattr(self, name, min(default_width(self._task_size()), 128))
+        for name in ("batch_size", "model_batch_size"):
+            if getattr(self, name) is None:
+                setattr(self, name, min(default_width(self._task_size()), 128))
         super()._check_settings()
         validation.check_settings(self)
 

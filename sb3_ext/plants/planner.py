@@ -59,10 +59,13 @@ class Planner:
     :param usual_moves: Of the vectors in the data. An action is quiet if noise moves it no more.
     """
 
-    def __init__(self, task: Task, horizon: int, move_costs: list[float] | None, usual_moves: Sequence[float]) -> None:
+    def __init__(
+        self, task: Task, horizon: int, gamma: float, move_costs: list[float] | None, usual_moves: Sequence[float]
+    ) -> None:
         self.task, self.horizon, self.frame, self.predict = task, horizon, task.frame(), mean_step(task)
         self.window, self.actions, self.outcomes = task.world.window, task.policy.actions, task.world.outcomes()
         self.is_smooth = isinstance(self.actions, Levels) and self.actions.counts is None
+        self.discounts = gamma ** th.arange(horizon, device=task.policy.device)[:, None]
         self.is_linear = bool(task.world.dynamics.share == 0)
         self.move_costs = None if move_costs is None else np.array(move_costs)
         self.quiet = np.maximum(usual_moves or np.zeros(self.actions.size), QUIET)
@@ -96,7 +99,7 @@ class Planner:
 
     def _costs(self, paths: list[Tensor]) -> np.ndarray:
         reward, ending = (part.view(-1, self.horizon).T for part in self._judge(*(part.flatten(0, 1) for part in paths)))
-        return -_array(reward * reach_chances(1 - ending)[:-1]).sum(0)
+        return -_array(self.discounts * reward * reach_chances(1 - ending)[:-1]).sum(0)
 
     def _back_off(self, path: list[Tensor]) -> np.ndarray:
         n = self.window.obs_size
@@ -126,7 +129,7 @@ class Planner:
         paths = self.roll(Situation(state, now.load + LOAD_FILTER * errors, now.future), spread(x + NUDGE * nudges[:, :k]))
         costs, margins, path = self._costs(paths), self._margins(paths), [part[0] for part in paths]
         gradient, sides, *slopes = ((v[1 : k + n + 1] - v[k + n + 1 :]) / (2 * NUDGE) for v in (costs, margins, *paths))
-        hessian = curvature(lambda *steps: -self._judge(*steps)[0], path, slopes, n)
+        hessian = curvature(lambda *steps: -self.discounts * self._judge(*steps)[0].view(self.horizon, -1), path, slopes, n)
         scale = max(hessian.diagonal()[:k].max(), abs(gradient[:k]).max()) or 1.0
         pushes, hessian, sides = NUDGE * hessian[:k, k:] / scale, hessian[:k, :k] / scale + 1e-6 * np.eye(k), sides[:k].T
         changes, moved = np.diff(lines, axis=0, prepend=0), self._moves(now, path[1][None])[0] / half

@@ -46,6 +46,7 @@ def curvature(cost: Callable[..., Tensor], path: list[Tensor], slopes: list[Tens
 
     Each step's cost is only asked about the few directions in which those move it, and needs no gradient.
 
+    :param cost: From flat batches of steps to their (steps, -1) costs.
     :param path: (steps, ...) states, actions and next states, and ``slopes`` their (n, steps, ...) answers.
     """
     seen = th.cat([slopes[0][..., :n_observed], slopes[1], slopes[2][..., :n_observed]], 2).transpose(0, 1)
@@ -54,7 +55,7 @@ def curvature(cost: Callable[..., Tensor], path: list[Tensor], slopes: list[Tens
     i, j = th.triu_indices(rank, rank)
     offsets = STRIDE / 2 * th.cat([units[i] + units[j], -units[i] - units[j], 0 * units[:1]])
     points = [part[:, None] + offsets @ (axes.mT @ slope.transpose(0, 1)) for part, slope in zip(path, slopes, strict=True)]
-    costs = cost(*(part.flatten(0, 1) for part in points)).view(n_steps, -1).cpu().double()
+    costs = cost(*(part.flatten(0, 1) for part in points)).cpu().double()
     bends = costs.new_zeros(n_steps, rank, rank)
     bends[:, i, j] = bends[:, j, i] = (costs[:, : len(i)] + costs[:, len(i) : -1] - 2 * costs[:, -1:]) / STRIDE**2
     own = bends.diagonal(dim1=1, dim2=2)

@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.common.spaces import parts
 from sb3_ext.export import export_onnx
-from tests.algorithms import CONTRACTS, tiny
+from tests.algorithms import CONTRACTS, WITH_POLICY, tiny
 from tests.support import ToyEnv
 
 
@@ -40,6 +40,7 @@ class InKelvin(gym.ObservationWrapper):
 
 
 @pytest.mark.parametrize("kind", ["dict", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("box", "kelvin"))])
+@pytest.mark.parametrize("name", WITH_POLICY)
 def test_the_exported_file_acts_as_predict_does(name, kind):
     contract = CONTRACTS[name]
     obs = "dict" if kind == "dict" and "dict" in contract.observations else "box"

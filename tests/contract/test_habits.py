@@ -15,7 +15,7 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from tests.algorithms import CONTRACTS, OFF_POLICY, inputs, tiny
+from tests.algorithms import CONTRACTS, OFF_POLICY, WITH_POLICY, inputs, tiny
 from tests.support import ToyEnv, differences, snapshot
 
 STATEFUL_PPO = ["option_ppo", "feudal", "unreal"]
@@ -25,6 +25,7 @@ def toy(name, cls=ToyEnv, **options):
     return cls(action=CONTRACTS[name].actions[0], **options)
 
 
+@pytest.mark.parametrize("name", WITH_POLICY)
 def test_calling_the_policy_gives_its_actions(name):
     model, obs = tiny(name, toy(name)).learn(20), np.full((2, 3), 0.3, np.float32)
     with th.no_grad():
@@ -55,6 +56,7 @@ def test_a_model_beside_a_folder_of_its_name_loads(name):
     assert differences(model, type(model).load("run")) == []
 
 
+@pytest.mark.parametrize("name", WITH_POLICY)
 def test_mistakes_in_the_policy_and_its_arguments_are_named(name):
     shared = copy.deepcopy(CONTRACTS[name].tiny["policy_kwargs"])
     model = tiny(name, policy_kwargs=shared)

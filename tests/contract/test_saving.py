@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.common import base
-from tests.algorithms import CONTRACTS, OFF_POLICY, STEPPING, inputs, tiny
+from tests.algorithms import CONTRACTS, OFF_POLICY, STEPPING, WITH_POLICY, inputs, tiny
 from tests.support import SignalAt, ToyEnv, differences, snapshot
 
 
@@ -85,6 +85,7 @@ def test_a_policys_weights_alone_count_as_trained(name):
     assert fresh._n_updates > 0 and differences(trained.policy.state_dict(), fresh.policy.state_dict()) == []
 
 
+@pytest.mark.parametrize("name", WITH_POLICY)
 def test_policy_saves_alone(name):
     model = tiny(name).learn(40)
     model.policy.save("policy.pt")

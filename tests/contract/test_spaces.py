@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 import sb3_ext
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.guards import NonFiniteError
-from tests.algorithms import CONTRACTS, STEPPING, tiny
+from tests.algorithms import CONTRACTS, STEPPING, WITH_POLICY, tiny
 from tests.support import ACTION_SPACES, OBSERVATION_SPACES, ToyEnv, differences, snapshot
 
 
@@ -63,7 +63,7 @@ def test_vectorised_and_normalised(name, vec_env_cls, n_envs, obs):
 
 
 @pytest.mark.parametrize(("terminates", "expected"), [(True, 1), (False, 2)])
-@pytest.mark.parametrize("name", STEPPING)
+@pytest.mark.parametrize("name", [name for name in STEPPING if name in WITH_POLICY])
 def test_time_outs_bootstrap_and_terminations_do_not(name, terminates, expected, monkeypatch):
     env = ToyEnv(action=CONTRACTS[name].actions[0], length=1, terminates=terminates)
     model = tiny(name, env, gamma=0.5, **CONTRACTS[name].quick_values)

@@ -23,7 +23,7 @@ from tests.stored.make import FOLDER, FOLDER_2, FOLDER_3, observations
 from tests.stored.names import arguments_of
 from tests.support import differences, sb3_ext, snapshot
 
-RELEASED = [name for name in ALGORITHMS if name not in ("dac", "bc")]
+RELEASED = [name for name in ALGORITHMS if name not in ("dac", "bc", "mpc")]
 
 
 def assert_acts_as(model, file):
@@ -38,7 +38,15 @@ def with_start_input(name, saved):
 
 @pytest.mark.parametrize(
     "file",
-    [*RELEASED, "hmbsac_schedules", "hmbsac_gp", *(f"../v2/{name}" for name in ALGORITHMS), "../v3/hmbsac", "../v3/mbsac"],
+    [
+        *RELEASED,
+        "hmbsac_schedules",
+        "hmbsac_gp",
+        *(f"../v2/{name}" for name in [*RELEASED, "dac", "bc"]),
+        "../v3/hmbsac",
+        "../v3/mbsac",
+        "../v4/mpc",
+    ],
 )
 def test_a_model_acts_as_it_did_and_trains_on(file):
     name = Path(file).name if Path(file).name in ALGORITHMS else "hmbsac"
