@@ -1,6 +1,6 @@
 """Measure MPC on five plants, from their logs, against linear MPC on the same logs or MPC on the true equations.
 
-    python scripts/mpc.py --seed 34 column building neutralizer heater reactor ablations forecasts returns actor
+    python scripts/mpc.py --seed 34 column building neutralizer heater reactor ablations forecasts returns actor speed
 
 Each part prints one line of JSON. A plant's model is fitted once, and kept in the folder. The seed is that of the logs.
 ``tanks`` needs the cascaded tanks benchmark (Schoukens and Noël, nonlinearbenchmark.org) as cascaded_tanks.csv in the
@@ -8,17 +8,20 @@ working folder.
 """
 
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import pandas as pd
+from gymnasium.spaces import Box
 from linear_mpc import Arx, BuildingMPC, TrackingMPC
 from plant_baselines import HeaterMPC, ReactorMPC, episodes, run_parts
 
-from sb3_ext import MPC
+from sb3_ext import MBSAC, MPC
 from sb3_ext.demonstrations import Demonstrations
 from sb3_ext.envs import building as house
 from sb3_ext.envs import column as still
@@ -26,6 +29,7 @@ from sb3_ext.envs import neutralizer as tank
 from sb3_ext.envs.heater import pi_logs as heater_logs
 from sb3_ext.envs.logs import controller_logs
 from sb3_ext.envs.reactor import LIMIT, ReactorPI
+from sb3_ext.plants import planner as planner_module
 
 AHEAD, ORDERS = 25, (2, 4, 10, 16, 24)
 REACTOR_COLUMNS = ["concentration", "temperature", "setpoint", "feed", "jacket"]
@@ -224,5 +228,105 @@ def reactor(folder: Path, seed: int) -> dict[str, Any]:
     return figures | {"true_equations": cost("reactor", ReactorMPC())} | described(planner)
 
 
+def ablations(folder: Path, seed: int) -> dict[str, Any]:
+    """No setting turns the estimate of the load off, and the network's share is the model's own choice."""
+    with mock.patch.object(planner_module, "LOAD_FILTER", 0.0):
+        controller = Planning(fitted("column", folder, seed))
+        figures: dict[str, Any] = {"no_load_offsets": [offset(controller, each) for each in ((0, 0, 0.1), (0.75, 0, 0))]}
+    figures["no_future_bill"] = bill(Planning(fitted("building", folder, seed)))
+    for name in ("neutralizer", "reactor"):
+        world = (model := fitted(name, folder, seed)).world_model
+        world.dynamics.share.zero_()
+        world.errors_ahead[0] = world.errors_ahead[1]
+        figures[f"no_network_{name}"] = cost(name, Planning(model))
+    return figures
+
+
+def against_arx(
+    model: Any, fits: list[Arx], obs: np.ndarray, actions: np.ndarray, inputs: np.ndarray, starts: Any
+) -> list[float]:
+    """The RMS error of ``simulate`` over 25 steps as a multiple of the best ARX model's, that error, and the coverage."""
+    n, particles = fits[0].n_outputs, []
+    real, record = np.array([obs[at + 1 : at + 1 + AHEAD, :n] for at in starts]), np.hstack([obs[:, :n], inputs])
+    for at in starts:
+        known = obs[at + 1 : at + 1 + AHEAD, n:] if obs.shape[1] > n else None
+        past = obs[at - max(ORDERS) : at], actions[at - max(ORDERS) : at]
+        particles.append(model.simulate(obs[at], actions[at : at + AHEAD], past=past, exogenous=known).observations[..., :n])
+
+    def error(forecast: np.ndarray) -> float:
+        return float(np.sqrt(np.square((forecast - real) / real.std((0, 1))).mean()))
+
+    later = np.array([inputs[at : at + AHEAD] for at in starts])
+    linear = [error(fit.forecast(np.array([record[at + 1 - fit.order : at + 1] for at in starts]), later)) for fit in fits]
+    low, high = np.quantile(particles, [0.025, 0.975], axis=1)
+    own = error(np.mean(particles, 1))
+    return [round(float(each), 3) for each in (own / min(linear), own, np.mean((low <= real) & (real <= high)))]
+
+
+def forecasts(folder: Path, seed: int) -> dict[str, Any]:
+    """On other logs. The ARX model's order is the best on those."""
+    figures = {}
+    for name, plant in PLANTS.items():
+        table, test = plant.logs(seed), plant.logs(seed + 1000)
+        batch = np.asarray(test.get("batch", np.zeros(len(test))))
+        starts = [at for at in range(max(ORDERS), len(test) - AHEAD) if batch[at - max(ORDERS)] == batch[at + AHEAD]]
+        columns = (test[names].to_numpy() for names in (plant.observations, plant.actions, plant.causes + plant.actions))
+        fits = [plant.arx(table, order) for order in ORDERS]
+        figures[name] = against_arx(fitted(name, folder, seed), fits, *columns, starts[:: len(starts) // 80])
+    return figures
+
+
+def tanks(folder: Path, seed: int) -> dict[str, Any]:
+    """Learn from the first record, and forecast the second."""
+    table = pd.read_csv("cascaded_tanks.csv")
+    data = Demonstrations.from_table(table[["yEst", "uEst"]].assign(reward=0.0), "yEst", "uEst", "reward")
+    fits = [Arx(table[["yEst"]].to_numpy(), table[["uEst"]].to_numpy(), order) for order in ORDERS]
+    (level, pump), figures = (table[[name]].to_numpy() for name in ("yVal", "uVal")), {}
+    for cls in (MPC, MBSAC):
+        model = cls.from_spaces(Box(0, 10, (1,)), Box(0, 10, (1,)), seed=seed).learn_offline(data, 0)
+        found = against_arx(model, fits, level, pump, pump, range(40, len(table) - AHEAD, 10))
+        figures[cls.__name__] = [*found, model.policy.window[2:], float(model.world_model.dynamics.share)]
+    return figures
+
+
+def returns(folder: Path, seed: int) -> dict[str, Any]:
+    """The true return of 200 steps on the column, and ``estimate_return``'s low, mean and high."""
+    model, env = fitted("column", folder, seed), gym.make(PLANTS["column"].task, max_episode_steps=200)
+    controllers = {
+        "tuned_pi": still.ColumnPI(),
+        "blt_pi": still.ColumnPI((0.375, -0.075), (8.29, 23.6)),
+        "sluggish_pi": still.ColumnPI((0.1, -0.04)),
+        "p_only": still.ColumnPI((0.375, -0.075), (np.inf, np.inf)),
+        "held": still.ColumnPI((0, 0)),
+    }
+    start, figures = np.tile(still.COMPOSITIONS, 2), {}
+    for name, controller in controllers.items():
+        true = np.mean([rewards.sum() for *_, rewards in episodes(env, controller, 200)])
+        figures[name] = [round(float(each), 2) for each in (true, *model.estimate_return(controller, start, 200))]
+    return figures
+
+
+def actor(folder: Path, seed: int) -> dict[str, Any]:
+    """MBSAC in the building, without its shield."""
+    plant = PLANTS["building"]
+    model = MBSAC("MlpPolicy", plant.task, seed=seed, **plant.settings).learn_offline(plant.data(seed), 3000)
+    model.save(folder / "actor")
+    return {"bill": bill(Planning(model.policy)), "history": model.policy.window[2:]}
+
+
+def speed(folder: Path, seed: int) -> dict[str, Any]:
+    """Seconds for ``learn_offline`` on 4,000 rows, with a given reward and with a learned one. Run it on an idle machine."""
+    plant, figures = PLANTS["column"], {}
+    data = Demonstrations.from_table(plant.logs(seed), plant.observations, plant.actions, "reward")
+    for name, reward_fn in (("given", still.reward), ("learned", None)):
+        model, start = MPC("MlpPolicy", plant.task, seed=seed, exogenous=[2, 3], reward_fn=reward_fn), time.process_time()
+        model.learn_offline(data)
+        figures[name] = round(time.process_time() - start, 1)
+    return figures
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, "logs/mpc", column, building, neutralizer, heater, reactor)
+    warnings.filterwarnings("ignore", "The data may not support")
+    run_parts(
+        __doc__, "logs/mpc", column, building, neutralizer, heater, reactor, ablations, forecasts, tanks, returns, actor, speed
+    )

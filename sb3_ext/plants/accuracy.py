@@ -15,10 +15,11 @@ from sb3_ext.world.history import Window
 # From (batch, size) states and actions to the next observations.
 Predict = Callable[[Tensor, Tensor], Tensor]
 
-MAX_STARTS, SHARES = 256, (0.0, 0.5, 1.0)
-# A network has earned a share if it leaves less than this of the squared errors. If it leaves less than the second of those
-# of a single step, an ordinary fit asks no further.
+MAX_STARTS = 256
+# A network earns half a share if that leaves less than the first of these of the squared errors, and a whole one if that
+# leaves less than the second of the rest. An ordinary fit asks no further if it leaves less than that of a single step's.
 EARNED, PLAINLY_EARNED = 0.95, 0.8
+SHARES = {0.0: 1.0, 0.5: EARNED, 1.0: EARNED * PLAINLY_EARNED}
 # A step response follows a move of this share of an action's range, for this many steps, from this many real states.
 STEP_SIZE, RESPONSE_LENGTH, N_STARTS = 0.1, 100, 64
 # It has begun once it has made this share of its largest change, and settled once no more than the second is left.
@@ -71,10 +72,10 @@ def weigh_network(task: Task, data: Sequences, is_held: Tensor, is_thorough: boo
 
     if not is_thorough and (not world.dynamics.linear_part or left(errors(1.0, 1), errors(0.0, 1)) < PLAINLY_EARNED):
         return {"network_share": float(world.dynamics.share.fill_(1.0))}
-    tried = {share: errors(share) for share in (SHARES if world.dynamics.linear_part else SHARES[-1:])}
+    tried = {share: errors(share) for share in (SHARES if world.dynamics.linear_part else [1.0])}
     linear = tried[min(tried)]
     scores = {share: (left(own, linear) * left(own[:1], linear[:1])) ** 0.5 for share, own in tried.items()}
-    share = min(scores, key=lambda share: scores[share] / (EARNED if share > 0 else 1))
+    share = min(scores, key=lambda share: scores[share] / SHARES[share])
     world.dynamics.share.fill_(share)
     world.errors_ahead.copy_(th.stack([tried[share], linear]).sqrt().cummax(1).values)
     if share == 0:

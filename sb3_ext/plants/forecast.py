@@ -27,8 +27,9 @@ LEAST_GROUPS = 5
 CHUNK, N_STRETCHES, STRETCH, CALIBRATION_PARTICLES = 256, 48, 25, 40
 # The noise is widened until this band holds as much of the held-out data, by this factor at most.
 BAND, MAX_WIDENING = 0.95, 20.0
-# An answer is in doubt with fewer steps than this for each input of the model, with less of an action's variance that is its
-# own, or with more of the imagined steps outside the data. Each of the first two widens it by this factor.
+# An answer is in doubt with fewer steps than this for each input of the model (a linear one needs a fifth), with less of an
+# action's variance that is its own, or with more of the imagined steps outside the data. Either of the first two widens it by
+# this factor at the least.
 STEPS_PER_INPUT, LEAST_FREEDOM, MOST_NOVEL, DOUBT_WIDENING = 50, 0.01, 0.1, 2.0
 
 
@@ -155,11 +156,11 @@ class Forecaster:
         self.task, self.world, self.frame, self.generator = task, task.world, task.frame(), th.Generator().manual_seed(seed)
         self.doubts = self._doubts() if doubts else []
         self.errors, widening = (th.as_tensor(part, device=task.policy.device) for part in (record.errors, record.widening))
-        self.widening = widening * DOUBT_WIDENING ** len(self.doubts)
+        self.widening = widening.clamp(min=DOUBT_WIDENING if self.doubts else 1.0)
 
     def _doubts(self) -> list[str]:
         world, doubts = self.world, []
-        n_needed = STEPS_PER_INPUT * (world.window.size + world.window.action_size)
+        n_needed = STEPS_PER_INPUT * int(world.units().causes.sum()) // (1 if world.dynamics.share > 0 else 5)
         if world.n_fitted_on < n_needed:
             doubts.append(f"The model has learned from {world.n_fitted_on} steps, and one of its size needs {n_needed}.")
         if (world.action_spread.square() <= LEAST_FREEDOM * world.input_scaler.variance[world.window.size :] + 1e-10).any():
@@ -171,7 +172,9 @@ class Forecaster:
         first = ((th.arange(n) + th.rand((), generator=self.generator)) * len(self.errors) / n).long()
         return first[th.randperm(n, generator=self.generator)].to(self.errors.device)
 
-    def _luck(self, starts: Tensor, n_steps: int, first: Tensor, known: Tensor | None = None) -> dict[str, Any]:
+    def _luck(
+        self, starts: Tensor, n_steps: int, first: Tensor, widening: Tensor, known: Tensor | None = None
+    ) -> dict[str, Any]:
         """All that is random in ``unroll``.
 
         :param known: Next observations that are known, with NaN for the others.
@@ -181,14 +184,14 @@ class Forecaster:
         outside = th.where(world.is_held, errors, seen + errors.cumsum(0)).where(world.is_exogenous, th.nan)
         return {
             "deal": world.dynamics.deal(len(starts), 0, self.generator),
-            "noise": self.errors.mean(0).lerp(errors, self.widening).where(~world.is_exogenous, 0.0).nan_to_num(0.0),
+            "noise": self.errors.mean(0).lerp(errors, widening).where(~world.is_exogenous, 0.0).nan_to_num(0.0),
             "outside": outside if known is None else th.where(known.isnan(), outside, known),
         }
 
     @th.no_grad()
     def particles(self, starts: Tensor, actions: Tensor, known: Tensor | None) -> Tensor:
         """(steps + 1, particles, size) states under (steps, particles, dim(a)) actions."""
-        luck = self._luck(starts, len(actions), self._first_rows(len(starts)), known)
+        luck = self._luck(starts, len(actions), self._first_rows(len(starts)), self.widening, known)
         return unroll(
             self.frame, self.world.predictor(), state=starts, plan=lambda i, _: actions[i], n_steps=len(actions), **luck
         )[0]
@@ -233,7 +236,9 @@ class Forecaster:
     def _returns(self, starts: Tensor, make_plan: Callable[[int], Plan], discounts: Tensor, beta: float) -> tuple[Tensor, ...]:
         """Each particle's low, plain and high return, its share of novel steps, its broken limits and its first row."""
         world, n_steps, first = self.world, len(discounts), self._first_rows(len(starts))
-        luck, uniform = self._luck(starts, n_steps, first), th.rand(n_steps, len(starts), generator=self.generator)
+        # The noise is the real one: a wider one would add to a mean cost. Only the bounds are widened.
+        luck = self._luck(starts, n_steps, first, th.ones_like(self.widening))
+        uniform = th.rand(n_steps, len(starts), generator=self.generator)
 
         def run(etas: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
             push, plan = etas.requires_grad_() * (beta * world.temperature * self.widening), make_plan(len(starts))
