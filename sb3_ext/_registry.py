@@ -37,6 +37,7 @@ ALGORITHMS = {
     for row in (
         Algorithm("hmbsac", "HMBSAC", "hmbsac"),
         Algorithm("mbsac", "MBSAC", "hmbsac", entries_of="hmbsac"),
+        Algorithm("mpc", "MPC", "mpc"),
         Algorithm("gail", "GAIL", "gail"),
         Algorithm("dac", "DAC", "gail"),
         Algorithm("bc", "BC", "gail"),

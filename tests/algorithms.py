@@ -88,6 +88,14 @@ IDLE = {"tests.support.constant": {"action": [0.0]}}
 CONTRACTS = {
     "hmbsac": _MODEL_BASED,
     "mbsac": _MODEL_BASED,
+    "mpc": Contract(
+        tiny=dict(model_kwargs=dict(net_arch=[8], n_members=3, n_elites=2), buffer_size=1000, learning_starts=12, horizon=2)
+        | dict(model_train_freq=16, model_gradient_steps=5, batch_size=7, policy_kwargs={}),
+        doc_page="mpc.md",
+        quick_values={},
+        observations=_MODEL_BASED.observations,
+        actions=_MODEL_BASED.actions,
+    ),
     "gail": Contract(
         tiny=_ON_POLICY | dict(pretrain_steps=2, discriminator_steps=2, discriminator_batch_size=8),
         doc_page="gail.md",
@@ -165,6 +173,8 @@ CONTRACTS = {
 }
 OFF_POLICY = [name for name, row in ALGORITHMS.items() if issubclass(row.cls, OffPolicyAlgorithm)]
 IMITATORS = ["gail", "dac", "bc"]
+# Those that learn a policy and values, which a planner has not.
+WITH_POLICY = [name for name in ALGORITHMS if name != "mpc"]
 # Those that take steps in their environment.
 STEPPING = [name for name in ALGORITHMS if name != "bc"]
 

@@ -1,9 +1,10 @@
-"""What ``sb3-ext inspect`` shows of a world model: its forecasts against episodes that it has never seen, and its responses."""
+"""What ``sb3-ext inspect`` shows of a world model: its forecasts of episodes that it has never seen, and its responses."""
 
 from textwrap import shorten
 
 import numpy as np
 import torch as th
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -13,39 +14,46 @@ from sb3_ext.common.spaces import SpacesOnly, concatenate
 from sb3_ext.demonstrations.loading import DemonstrationsLike, describe, load_demonstrations
 from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.offpolicy.transitions import Transitions
+from sb3_ext.plants import accuracy
 from sb3_ext.plants.algorithm import ModelBased
 from sb3_ext.plants.forecast import Forecaster
 from sb3_ext.plants.limits import parse_bounds
 from sb3_ext.viewing import MAX_EPISODE_STEPS, MAX_PANELS, ViewOptions, panels
 from sb3_ext.world import losses
 from sb3_ext.world.actions import Levels
-from sb3_ext.world.imagine import judge, unroll
+from sb3_ext.world.imagine import judge
 
 HORIZON, N_PARTICLES, MAX_STRETCHES = 25, 200, 100
-# A step response follows a move of this share of an action's range, for this many steps, from this many real states.
-STEP_SIZE, RESPONSE_LENGTH, N_STARTS = 0.1, 60, 64
 
 
 @th.no_grad()
 def figures(model: ModelBased, options: ViewOptions) -> dict[str, Figure]:
+    return model_figures(model, episodes_to_judge(model, options), options)
+
+
+def episodes_to_judge(model: ModelBased, options: ViewOptions) -> list[Transitions]:
     if model.world_model.n_fits == 0:
         raise ValueError("This agent has never fitted its model, so there is nothing to show.")
     if options.episodes is not None:
-        episodes = _logged(model, options.episodes)[: options.n_episodes]
-    elif model.env is None:
+        return _logged(model, options.episodes)[: options.n_episodes]
+    if model.env is None:
         raise ValueError("Name an environment to play with --env, or held-out logs with --demonstrations.")
-    else:
-        episodes = [play(model) for _ in range(options.n_episodes)]
+    return [play(model) for _ in range(options.n_episodes)]
+
+
+def model_figures(model: ModelBased, episodes: list[Transitions], options: ViewOptions) -> dict[str, Figure]:
+    responses = accuracy.step_responses(model._task(), Transitions.join(*episodes)).cpu()
     forecaster = model._forecaster(seed=0)
     return {
         "calibration": _calibration(model, episodes),
         "rollout_error": _rollout_error(forecaster, episodes),
         "trajectories": _trajectories(model, forecaster, max(episodes, key=lambda episode: len(episode.action)), options),
-        "step_responses": _step_responses(model, episodes, options),
+        "step_responses": _step_responses(model, responses, options),
+        "gains": _gains(model, responses, options),
     } | ({"reward": _reward(model, steps)} if (steps := Transitions.join(*episodes)).reward.isfinite().all() else {})
 
 
-def _shown(model: ModelBased, options: ViewOptions, columns: Tensor) -> tuple[dict[int, str], str]:
+def shown_columns(model: ModelBased, options: ViewOptions, columns: Tensor) -> tuple[dict[int, str], str]:
     """The names of those of these columns that get a panel, and a line on those that do not."""
     layout, moves = model.policy.layout, model.world_model.target_scaler.varies[:-1]
     names = (
@@ -156,12 +164,18 @@ def _rollout_error(forecaster: Forecaster, episodes: list[Transitions]) -> Figur
     return figure
 
 
+def mark_limits(axes: Axes, model: ModelBased, column: int) -> None:
+    values = [bound.value for bound in parse_bounds(model.observation_limits, model.policy.layout) if bound.column == column]
+    if lines := [axes.axhline(value, color="C3", label="limit") for value in values]:
+        axes.legend(handles=lines[:1])
+
+
 def _trajectories(model: ModelBased, forecaster: Forecaster, episode: Transitions, options: ViewOptions) -> Figure:
     episode, bands = episode.take(slice(4 * HORIZON)), []
     for first in range(0, len(episode.action), HORIZON):
         particles = _particles(forecaster, episode.take(slice(first, first + HORIZON)), N_PARTICLES).cpu().numpy()
         bands.append((first + 1 + np.arange(len(particles)), np.quantile(particles, [0.025, 0.5, 0.975], axis=1)))
-    names, note = _shown(model, options, th.ones_like(model.world_model.is_exogenous))
+    names, note = shown_columns(model, options, th.ones_like(model.world_model.is_exogenous))
     real = th.cat([episode.obs[:1], episode.next_obs]).cpu()
     figure, all_axes = panels(len(names))
     for axes, (dim, name) in zip(all_axes, names.items(), strict=True):
@@ -169,10 +183,7 @@ def _trajectories(model: ModelBased, forecaster: Forecaster, episode: Transition
         for steps, (low, median, high) in bands:
             axes.plot(steps, median[:, dim], "C1--")
             axes.fill_between(steps, low[:, dim], high[:, dim], color="C1", alpha=0.25, linewidth=0)
-        for bound in parse_bounds(model.observation_limits, model.policy.layout):
-            if bound.column == dim:
-                axes.axhline(bound.value, color="C3", label="limit")
-                axes.legend()
+        mark_limits(axes, model, dim)
         axes.set_title(name, parse_math=False)
         axes.set_xlabel("Step")
     figure.suptitle(f"Real (black) and the particles' 95% band (orange),\nrestarted every {HORIZON} steps")
@@ -180,34 +191,25 @@ def _trajectories(model: ModelBased, forecaster: Forecaster, episode: Transition
     return figure
 
 
-def step_responses(model: ModelBased, steps: Transitions) -> Tensor:
-    """(dim(a), steps, size) what a lasting move of each action changes, on average over real states.
-
-    It is for one unit of a Box's action. For a choice, it is for holding that alternative instead of the one that was taken.
-    """
-    actions, frame, predictor = model.policy.actions, model._task().frame(), model.world_model.predictor()
-    steps = steps.take(losses.spaced(len(steps.obs), N_STARTS))
-
-    def course(action: Tensor) -> Tensor:
-        return unroll(frame, predictor, None, steps.obs, lambda *_: action, RESPONSE_LENGTH)[0][
-            ..., : frame.window.obs_size
-        ].mean(1)
-
-    responses = []
-    for column, axis in enumerate(th.eye(actions.size, device=model.device)):
-        if isinstance(actions, Levels):
-            half = STEP_SIZE if actions.counts is None else max(STEP_SIZE, 1 / float(actions.counts[column]))
-            above, below = (actions.nearest((steps.action + sign * half * axis).clamp(-1, 1)) for sign in (1, -1))
-            moved = (actions.to_env(above) - actions.to_env(below))[:, column].mean()
-            responses.append((course(above) - course(below)) / moved)
-        else:
-            responses.append(course(actions.nearest(steps.action + 2 * axis)) - course(steps.action))
-    return th.stack(responses)
+def _gains(model: ModelBased, responses: Tensor, options: ViewOptions) -> Figure:
+    names, note = shown_columns(model, options, ~model.world_model.is_exogenous)
+    dead_times, settling = accuracy.timing(responses)
+    rows = [
+        [name, index, f"{responses[index, -1, column]:.3g}", int(dead_times[index, column]), int(settling[index, column])]
+        for column, name in names.items()
+        for index in range(min(len(responses), MAX_PANELS))
+    ]
+    figure = Figure((8, 1 + 0.25 * len(rows)), layout="constrained")
+    labels = ["Observation", "Action", f"Gain at step {accuracy.RESPONSE_LENGTH}", "Dead time", "Steps to settle"]
+    table = figure.add_subplot(frame_on=False, xticks=[], yticks=[]).table(np.array(rows), colLabels=labels, bbox=(0, 0, 1, 1))
+    for cell in table.get_celld().values():
+        cell.set_text_props(parse_math=False)
+    figure.supxlabel(note, parse_math=False, fontsize="small")
+    return figure
 
 
-def _step_responses(model: ModelBased, episodes: list[Transitions], options: ViewOptions) -> Figure:
-    responses = step_responses(model, Transitions.join(*episodes)).cpu()
-    shown, note = _shown(model, options, ~model.world_model.is_exogenous)
+def _step_responses(model: ModelBased, responses: Tensor, options: ViewOptions) -> Figure:
+    shown, note = shown_columns(model, options, ~model.world_model.is_exogenous)
     is_box = isinstance(model.policy.actions, Levels)
     figure, all_axes = panels(len(shown))
     for dim, axes in zip(shown, all_axes, strict=True):

@@ -65,7 +65,7 @@ def spaced(n: int, most: int) -> Tensor:
 
 
 def trimmed(rewards: Tensor) -> Tensor:
-    """(n,) rewards with the extreme thousandth at each end moved to the next, so that one sets no scale unless it alone can."""
+    """(n,) rewards with the extreme thousandth at each end moved to the next, so one sets no scale unless it alone can."""
     ranked, n_cut = rewards.sort().values, min(len(rewards) // 1000 + 1, (len(rewards) - 1) // 2)
     return rewards.clamp(ranked[n_cut], ranked[-1 - n_cut]) if ranked[n_cut] < ranked[-1 - n_cut] else rewards
 
