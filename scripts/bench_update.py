@@ -66,7 +66,7 @@ def library_timer(cls: Any, width: int, policy_kwargs: dict[str, Any] | None = N
     )
     model.set_logger(Logger(None, []))
     model.learn(1000)
-    # Every library reads its losses back to log them, so nothing is still running when ``train`` returns.
+    # SBX reads its losses back to log them, so nothing is still running when ``train`` returns.
     return timer(lambda: model.train(gradient_steps=UPDATES, batch_size=BATCH_SIZE))
 
 
@@ -126,7 +126,7 @@ def main() -> None:
     from sb3_ext import MBSAC
 
     for width in args.widths:
-        plain_sac = {"real_ratio": 1, "cliff_weights": False, "history": 0}
+        plain_sac = {"real_ratio": 1, "history": 0}
         ours = {"policy_kwargs": {"layer_norm": False, "activation_fn": "relu"}, **plain_sac}
         timers = {
             "SB3 SAC": library_timer(SAC, width),

@@ -3,7 +3,7 @@
     python scripts/limits.py --seed 0 baselines reactor figure act_time no_shield penalty_only offline heater
 
 Each part prints one line of JSON. ``figure`` and ``act_time`` take what ``reactor`` leaves in the folder. The final policy is
-scored by ``predict``, which is what an exported file does: it has no shield.
+scored by ``policy.predict``, which is what an exported file does: it has no shield.
 """
 
 import time
@@ -60,7 +60,7 @@ class Overruled(BaseCallback):
         self.counts = [0]
 
     def _on_step(self) -> bool:
-        self.counts.append(self.model._acting.n_overruled)
+        self.counts.append(self.model._gate.n_overruled)
         return True
 
 
@@ -89,7 +89,7 @@ def learn(plant: Plant, folder: Path, seed: int, env_kwargs: dict[str, Any] | No
         "worst_while_learning": round(float(later.max()), 2),
         "overruled_share": round(float(overruled[WARM_UP:].mean()), 3),
         "history": model.policy.window[2:],
-        "final": plant.score(AsController(model)),
+        "final": plant.score(AsController(model.policy)),
     }
 
 
@@ -104,7 +104,7 @@ def baselines(folder: Path, seed: int) -> dict[str, Any]:
 
 def reactor(folder: Path, seed: int) -> dict[str, Any]:
     figures = learn(REACTOR, folder / "reactor", seed, **REACTOR.limits)
-    return figures | {"on_20": REACTOR.score(AsController(MBSAC.load(folder / "reactor/model")), 20)}
+    return figures | {"on_20": REACTOR.score(AsController(MBSAC.load(folder / "reactor/model").policy), 20)}
 
 
 def no_shield(folder: Path, seed: int) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def offline(folder: Path, seed: int) -> dict[str, Any]:
     logs = controller_logs(REACTOR.task, ReactorPI(), TOTAL, seed, 0.35, names)
     data = Demonstrations.from_table(logs, names[:4], "jacket", "reward", episode="batch", terminated="terminated")
     model = MBSAC("MlpPolicy", REACTOR.task, seed=seed, **REACTOR.settings, **REACTOR.limits).learn_offline(data, 3000)
-    return REACTOR.score(AsController(model))
+    return REACTOR.score(AsController(model.policy))
 
 
 def act_time(folder: Path, seed: int) -> dict[str, Any]:

@@ -77,7 +77,7 @@ class ReactorMPC:
 
 
 class AsController:
-    """A model's deterministic ``predict``, with its state."""
+    """A model's or a policy's deterministic ``predict``, with its state."""
 
     def __init__(self, model: Any) -> None:
         self.model = model

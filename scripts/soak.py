@@ -26,8 +26,6 @@ from compare_quad_tank import score_model
 from sb3_ext import HMBSAC
 
 SAVE_FREQ = 50
-# A sixth of the default updates and a quarter of the fits, so that a run takes minutes and not an hour.
-SETTINGS: dict[str, Any] = {"gradient_steps": 1, "train_freq": 2, "model_train_freq": 250}
 # For each step: a reading of 9999, a sensor that freezes for a minute, and a plant that cannot be reached for a while.
 SPIKE_CHANCE, FREEZE_CHANCE, OUTAGE_CHANCE, FREEZE_STEPS, OUTAGE_STEPS = 2e-3, 5e-4, 1e-3, 12, 5
 
@@ -51,7 +49,7 @@ class FaultySensors(gym.ObservationWrapper):
 def serve(file: Path, n_steps: int, is_faulty: bool) -> None:
     """One life of the service. It reports after loading, and after each save."""
     warnings.simplefilter("ignore")
-    model, longest = HMBSAC.load(file, **SETTINGS), 0.0
+    model, longest = HMBSAC.load(file), 0.0
     rng, env = np.random.default_rng(model.num_timesteps), gym.make("SB3Ext/QuadTank-v0")
     env = FaultySensors(env, rng) if is_faulty else env
     obs = env.reset(seed=10_000 + model.num_timesteps)[0]

@@ -1,6 +1,6 @@
 algos: [hmbsac]
 envs: [CartPole-v1]
-seeds: [31, 32, 33]
+seeds: [34]
 eval_freq: 250
 eval_episodes: 10
 n_eval_envs: 10

@@ -25,6 +25,13 @@ def _apply(env: gym.Env, function: Callable[..., Any], *arguments: Any) -> Any:
 gym.Env._sb3_ext_apply = _apply  # type: ignore[attr-defined]
 
 
+def apply_to_first(env: VecEnv, function: Callable[..., Any], *arguments: Any) -> Any:
+    """``function(first_environment, *arguments)``, in whichever process that lives. A VecEnv without copies gets itself."""
+    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
+        return env.env_method("_sb3_ext_apply", _apply, function, *arguments, indices=0)[0]
+    return function(env, *arguments)
+
+
 def _describe(env: gym.Env) -> list[str]:
     return [layer_name(layer) for layer in env_layers(env)]
 

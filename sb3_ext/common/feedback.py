@@ -23,8 +23,11 @@ def make_controller(source: FunctionLike, name: str) -> Any:
 
 def try_controller(source: FunctionLike, name: str) -> None:
     """Raise unless it takes one observation. It is not called, since that could change its state."""
+    controller = make_controller(source, name)
     try:
-        inspect.signature(make_controller(source, name)).bind(None)
+        # Compiled functions may have no signature.
+        with contextlib.suppress(ValueError):
+            inspect.signature(controller).bind(None)
     except TypeError as error:
         raise ValueError(f"{name} must return an action when called as {name}(obs), but {error}") from error
 

@@ -13,7 +13,10 @@ __all__ = ["ConstantSchedule", "CosineSchedule", "ExponentialSchedule", "LinearS
 
 ScheduleLike = float | str | Schedule
 
-_FORMS = "a number, const_VALUE, lin_START[_END[_FRACTION]], cos_START[_END[_FRACTION]], exp_START_END[_FRACTION] or piecewise_AT:VALUE_AT:VALUE..."
+_FORMS = (
+    "a number, const_VALUE, lin_START[_END[_FRACTION]], cos_START[_END[_FRACTION]], exp_START_END[_FRACTION] "
+    "or piecewise_AT:VALUE_AT:VALUE..."
+)
 
 
 @dataclass(frozen=True)

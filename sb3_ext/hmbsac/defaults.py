@@ -35,7 +35,7 @@ def learning_rate(width: int, n_updates: int) -> float:
 
 
 def paces(n_updates: int) -> list[float]:
-    """The average of the actor's weights spans a tenth of the updates and the range of values a third, and each 500 at most."""
+    """The average of the actor's weights spans a tenth of the updates and the range of values a third, each 500 at most."""
     return [max(parts / (n_updates + parts), 0.002) for parts in (10, 3)]
 
 

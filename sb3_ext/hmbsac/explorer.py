@@ -11,7 +11,7 @@ from sb3_ext.world.coverage import Coverage
 from sb3_ext.world.dynamics import Predictor
 from sb3_ext.world.imagine import Frame
 
-# Novelty levels off here, or the explorer would run to extremes, such as top speed, and pass by what lies between known states.
+# Novelty levels off here, or the explorer would run to extremes, such as top speed, and miss what lies between known states.
 MOST_NOVELTY = 0.7
 # Its mean is taken to be at least this, so that the last novel states are not paid without bound.
 LEAST_MEAN = 0.05

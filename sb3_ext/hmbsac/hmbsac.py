@@ -33,7 +33,8 @@ class HMBSAC(MBSAC):
     states unlike the real ones, and also picks η, which moves each imagined state within the model's uncertainty.
 
     :param beta: How far η reaches, in epistemic standard deviations, or its schedule. Where there are limits, it is 0.
-    :param novelty_coef: What a unit of novelty pays, in deviations of the reward. With "auto", the mean imagined step earns one.
+    :param novelty_coef: What a unit of novelty pays, in deviations of the reward. With "auto", the mean imagined step
+        earns one.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": HMBSACPolicy, "MultiInputPolicy": HMBSACPolicy}

@@ -239,7 +239,7 @@ def _learn(run: Run, state: State, given: Inputs, batches: Tensor, uniform: Tens
 
 
 def learn_step(fixed: tuple[Run, bool, State], given: Inputs) -> Report:
-    """:param fixed: What runs the step, whether that is in pieces, between which the user's functions run eagerly, and the state."""
+    """:param fixed: What runs the step, whether in pieces (the user's functions run eagerly between), and the state."""
     (run, in_pieces, state), n, device = fixed, len(given.going_on), given.going_on.device
     shapes = (state.length + 3, n, given.frame.window.action_size), (state.length, n, given.frame.window.obs_size)
     draws = draw_batches(state.trainer), th.rand(4, n, device=device), *(th.randn(shape, device=device) for shape in shapes)

@@ -37,7 +37,7 @@ class RealTrials:
 
 
 def settings(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """What to put over a model's saved attributes. Before format 3 it had no history, and its user's programs pass no state."""
+    """What to put over a model's saved attributes. Before format 3 it had no history, and its programs pass no state."""
     if saved["_sb3_ext_format"] >= 4:
         return {}
     model_kwargs = {name: value for name, value in saved["model_kwargs"].items() if name != "robust"}
@@ -69,7 +69,7 @@ def _networks(model: Any, policy: Mapping[str, Tensor], world: Mapping[str, Tens
 
 
 def _as_format_3(world: dict[str, Tensor], gone: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Formats 1 and 2 kept some of it as attributes, and without a code for the reward left a constant column on a scale of 1."""
+    """Formats 1 and 2 kept some of it as attributes, and without a reward code left a constant column on a scale of 1."""
     for name in ("input_scaler", "target_scaler") if not any(name.startswith("reward_code") for name in world) else ():
         mean, variance = world[f"{name}.mean"], world[f"{name}.variance"]
         world[f"{name}.variance"] = th.where(variance.sqrt() > 1e-6 * mean.abs().clamp(min=1), variance, 1.0)

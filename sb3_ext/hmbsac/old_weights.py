@@ -91,7 +91,7 @@ def _old_outputs(
 def _old_steps(
     saved: Mapping[str, Tensor], world: WorldModel, settings: tuple[str, dict], actions: Actions
 ) -> tuple[Transitions, Tensor]:
-    """What the old model made of random actions in the visited states, and of the endings that it remembered; and its noise."""
+    """What the old model made of random actions in the visited states, and of the endings that it kept; and its noise."""
     window, units, n = world.window, world.units(), world.window.obs_size
     ended = saved.get("endings.states", saved.get("reward_code.endings", world.visited[:0]))
     pays = saved.get("endings.pays", saved.get("reward_code.ending_rewards", world.visited[:0, 0]))
@@ -102,7 +102,9 @@ def _old_steps(
     change, noise = _old_outputs(saved, world, settings, inputs * units.causes)
     reward = _old_outputs(saved, world, settings, inputs)[0][:, -1]
     reward = saved["target_scaler.mean"][-1] + saved["target_scaler.variance"][-1].sqrt() * reward
-    code = list(saved.get("reward_code", ())) or [saved.get(f"reward_code.{name}") for name in ("high", "width", "low", "high")]
+    code = list(saved.get("reward_code", ())) or [
+        saved.get(f"reward_code.{name}") for name in ("high", "width", "low", "high")
+    ]
     error = saved["errors"][th.randint(len(saved["errors"]), reward.shape), -1] if "errors" in saved else 0
     if code[0] is None:
         reward = reward + error

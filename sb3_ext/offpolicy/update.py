@@ -71,8 +71,8 @@ class GaussianAgent(NamedTuple):
 class Learner(NamedTuple):
     """Everything that an update changes.
 
-    :param values: (2,) a critic's output q stands for values[0] + values[1] · q, and its targets are held within ±1. With None,
-        q is the value itself.
+    :param values: (2,) a critic's output q stands for values[0] + values[1] · q, and its targets are held within ±1.
+        With None, q is the value itself.
     """
 
     actor: AdamState

@@ -413,7 +413,7 @@ class ModelBased(ModelLearner):
         force_reset: bool = True,
         **kwargs: Any,
     ) -> SelfModel:
-        """As in SB3. A function or a controller that cannot be restored must be given again, unless the model is only exported."""
+        """As in SB3. A function or a controller that cannot be restored must be given again, except for export."""
         given = {name: kwargs[name] for name in pickled_names(path) & set(FUNCTIONS) & kwargs.keys()} | (custom_objects or {})
         model = super().load(path, env, device, find_missing(path, given) | given, print_system_info, force_reset, **kwargs)
         for name in FUNCTIONS:

@@ -69,7 +69,7 @@ def limit_complaint(task: Task, real: Transitions) -> str | None:
     if task.limits is None or (shares := (task.limits.of(real) > 0).float().mean(0)).max() <= 0.5:
         return None
     name = task.limits.names(len(shares))[shares.argmax()]
-    return f"{shares.max():.0%} of the {len(real.obs)} real steps break the limit '{name}'. Check its column, its unit and its sign."
+    return f"{shares.max():.0%} of the {len(real.obs)} real steps break the limit '{name}'. Check its column, unit and sign."
 
 
 def reward_spike_complaint(real: Transitions) -> str | None:

@@ -80,7 +80,7 @@ class Gate:
             backup.take_over(task.raw(obs), task.policy.to_actions(last))
 
     def see(self, policy: WindowPolicy, obs: Tensor) -> Tensor:
-        """The states of the plants, which now show these flat observations. Those that are not finite are left as they were."""
+        """The states of the plants, which now show these flat observations. Those that are not finite stay as they were."""
         window, n = policy.window, obs.shape[1]
         if self.state is None or self.last is None or self.span is None or len(self.state) != len(obs):
             self.reset()

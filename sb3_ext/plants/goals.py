@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
+from sb3_ext.checkpoint.environments import apply_to_first
 from sb3_ext.offpolicy.observations import ObservationLayout
 from sb3_ext.offpolicy.transitions import Transitions
 from sb3_ext.plants.task import Task
@@ -31,7 +32,7 @@ class GoalRule:
 
     def _ask(self, *arguments: Any) -> np.ndarray:
         # An error would end a subprocess, so it comes back as the answer.
-        [answer] = self.env.env_method("_sb3_ext_apply", _call, self.method, *arguments, indices=0)
+        answer = apply_to_first(self.env, _call, self.method, *arguments)
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -42,7 +43,7 @@ class GoalRule:
 
 def _call(env: Any, method: str, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray | Exception:
     try:
-        function = env.get_wrapper_attr(method)
+        function = env.get_attr(method, 0)[0] if isinstance(env, VecEnv) else env.get_wrapper_attr(method)
         answer = np.asarray(function(achieved, desired, np.full(len(achieved), {})), np.float32)
         # A constant is right for every row if it also is for a goal that is met.
         if answer.shape == () and answer == function(desired[0], desired[0], {}) == function(achieved[0], desired[0], {}) == 0:

@@ -303,7 +303,8 @@ class ModelLearner(ExtOffPolicy):
             self.logger.info(f"Set from outside: {', '.join(map(task.policy.layout.name, found))}")
         if window == task.policy.window:
             return False
-        message = f"The observation is not the whole state: the agent takes a history of {window[2]} observations and {window[3]} actions."
+        history = f"a history of {window[2]} observations and {window[3]} actions"
+        message = f"The observation is not the whole state: the agent takes {history}."
         if self.num_timesteps > 0:
             self._history_is_new = True
             warnings.warn(f"{message} From now on, pass predict the state that it returns.", stacklevel=2)

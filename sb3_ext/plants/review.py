@@ -39,7 +39,7 @@ def long_fit(n_steps: int) -> int:
 
 
 class Lesson(NamedTuple):
-    """The real steps of a fit, some of those that the dynamics do not learn from, and the share of the data that is missing."""
+    """The real steps of a fit, some of those that the dynamics do not learn from, and the share of the data left out."""
 
     data: Sequences
     holdout: Transitions

@@ -33,7 +33,7 @@ class Missing:
 
 
 def unpickle(content: bytes, python: str | None) -> Any:
-    """A function from a script is saved as bytecode, which could crash another version of Python than the one that saved it."""
+    """A function from a script is saved as bytecode, which could crash any version of Python but the one that saved it."""
     if python != PYTHON and b"CodeType" in content:
         raise ValueError(f"it was saved as the bytecode of Python {python}")
     return pickle.loads(content)

@@ -70,7 +70,7 @@ class Outcomes(NamedTuple):
         return self.function(self.of_reward, th.cat([units.scale(state, action), changes], dim=1))[0, :, 0]
 
     def ending(self, units: Units, next_state: Tensor) -> tuple[Tensor, Tensor]:
-        """(batch,) the logits of terminating, on balanced batches, and of where its pay lies between the least and the most."""
+        """(batch,) the logits of terminating, on balanced batches, and of where its pay lies within its range."""
         logit, pay = MLPFunction(F.silu)(self.of_endings, units.scale_states(next_state))[0].unbind(1)
         return LOGIT_GAIN * logit, pay
 

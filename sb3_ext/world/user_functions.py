@@ -67,8 +67,8 @@ class UserFunction(NamedTuple):
                 cause = error
         shape = "(batch,)" if self.n_axes == 1 else "(batch, n)"
         raise ValueError(
-            f"{self.name} must return shape {shape} when called as {self.name}(obs, action, next_obs) with batches of tensors, "
-            f"but {type(cause).__name__}: {cause}"
+            f"{self.name} must return shape {shape} when called as {self.name}(obs, action, next_obs) with batches of "
+            f"tensors, but {type(cause).__name__}: {cause}"
         ) from cause
 
     def with_gradient(self, actions: Actions, steps: list[Tensor], stand_in: Tensor | None = None) -> Tensor:

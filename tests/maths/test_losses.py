@@ -19,7 +19,9 @@ def test_the_critics_loss_on_a_worked_example():
 def test_squashed_gaussian_agrees_with_pytorch():
     mean, log_std, noise = th.randn(3, 100, 4, dtype=th.float64) / 2
     sample, log_prob = losses.squashed_gaussian(mean, log_std, noise)
-    reference = th.distributions.TransformedDistribution(th.distributions.Normal(mean, log_std.exp()), th.distributions.TanhTransform())
+    reference = th.distributions.TransformedDistribution(
+        th.distributions.Normal(mean, log_std.exp()), th.distributions.TanhTransform()
+    )
     assert_close(log_prob, reference.log_prob(sample))
 
 

@@ -67,7 +67,9 @@ def test_a_loaded_model_does_not_forget_its_terminations_or_its_rewards():
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path, settings = tmp_path_factory.mktemp("saved") / "model.zip", dict(model_gradient_steps=60, model_learning_rate=0.02)
-    HMBSAC.from_spaces(*SPACES, **TINY | settings | dict(buffer_size=2000), history=0).learn_offline(logs(50), 0).save(path, with_steps=True)
+    HMBSAC.from_spaces(*SPACES, **TINY | settings | dict(buffer_size=2000), history=0).learn_offline(logs(50), 0).save(
+        path, with_steps=True
+    )
     return path
 
 

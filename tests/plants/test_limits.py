@@ -136,7 +136,9 @@ def test_a_constraint_fn_has_a_gradient_however_it_is_written(through):
     )
     found = limits.margins(leaves[0], 0.5 * leaves[1], leaves[2])
     assert found.tolist() == [[-6, 1]] and limits.names(2) == ["constraint 0", "constraint 1"]
-    assert th.cat(th.autograd.grad(found.sum(), leaves, materialize_grads=True), 1)[0].tolist() == pytest.approx([0, 0, 0, 2, 3, 0, 0], abs=0.01)
+    assert th.cat(th.autograd.grad(found.sum(), leaves, materialize_grads=True), 1)[0].tolist() == pytest.approx(
+        [0, 0, 0, 2, 3, 0, 0], abs=0.01
+    )
 
 
 def test_a_limit_that_most_of_the_data_breaks_is_an_error():
