@@ -55,14 +55,16 @@ def test_no_sequence_of_events_breaks_the_limit_on_a_change_or_passes_the_shield
     monkeypatch.setattr(shield, "LOOK_AHEAD", 2)
     monkeypatch.setattr(plant, "step", lambda action: check(action) or Endless.step(plant, action))
     settings = dict(observation_limits={0: (None, 330)}, backup_policy=steady, action_noise=NOISE, learning_starts=52)
-    model, most = MBSAC.from_spaces(*SPACES, **TINY | settings, max_action_change=2.0), 2.0
+    model, most, possible = MBSAC.from_spaces(*SPACES, **TINY | settings, max_action_change=2.0), 2.0, []
 
     if seed > 0:
         model.learn_offline(logs(3), 2)
 
     def check(action):
         last = plant.applied[-1]
-        assert last is None or abs(action[0] - last) <= most
+        # If the limit is tightened while it is unknown which of two actions holds, none may be within it of both.
+        assert last is None or abs(action[0] - last) <= max(most, np.ptp(possible or [0]) / 2 + 1e-4)
+        possible.append(float(action[0]))
         assert action[0] == model.policy.to_actions(guarded[-1]).item() or action[0] == pytest.approx(last, abs=1e-3)
 
     obs = plant.reset(seed=seed)[0]
@@ -76,11 +78,14 @@ def test_no_sequence_of_events_breaks_the_limit_on_a_change_or_passes_the_shield
         elif event == "override":
             model.max_action_change, model.observation_limits = (most := rng.uniform(1, 4)), {0: (None, rng.uniform(320, 330))}
         elif event == "unsent":
-            model.act(obs), model.skip_step()
+            possible.append(float(model.act(obs)[0]))
+            model.skip_step()
         else:
             seen = {"nan": obs * np.nan, "spike": obs * 30}.get(event, obs) if plant.applied[-1] is not None else obs
             obs, reward, *flags, _ = plant.step(action := model.act(seen))
             model.skip_step() if event == "unanswered" else model.observe(seen, action, reward, obs, *flags)
+        if event in ("step", "nan", "spike", "learn"):
+            possible[:] = [action for action in plant.applied[-1:] if action]
     assert len(plant.applied) > 50 and (seed == 0 or np.ptp([action for action in plant.applied if action]) > 4)
 
 
