@@ -1,6 +1,6 @@
 """Measure MPC on five plants, from their logs, against linear MPC on the same logs or MPC on the true equations.
 
-    python scripts/mpc.py --seed 34 column building neutralizer heater reactor ablations forecasts returns actor speed
+    python scripts/mpc.py --seed 34 column building neutralizer heater reactor ablations forecasts returns actor pendulum cartpole speed
 
 Each part prints one line of JSON. A plant's model is fitted once, and kept in the folder. The seed is that of the logs.
 ``tanks`` needs the cascaded tanks benchmark (Schoukens and Noël, nonlinearbenchmark.org) as cascaded_tanks.csv in the
@@ -20,6 +20,8 @@ import pandas as pd
 from gymnasium.spaces import Box
 from linear_mpc import Arx, BuildingMPC, TrackingMPC
 from plant_baselines import HeaterMPC, ReactorMPC, episodes, run_parts
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext import MBSAC, MPC
 from sb3_ext.demonstrations import Demonstrations
@@ -314,6 +316,21 @@ def actor(folder: Path, seed: int) -> dict[str, Any]:
     return {"bill": bill(Planning(model.policy)), "history": model.policy.window[2:]}
 
 
+def from_scratch(task: str, seed: int, n_episodes: int) -> dict[str, Any]:
+    """As the Zoo's entry has it."""
+    model = MPC("MlpPolicy", task, horizon=24, seed=seed).learn(1000)
+    scores = evaluate_policy(model, make_vec_env(task, seed=seed + 1000), n_episodes, return_episode_rewards=True)[0]
+    return {"returns": np.round(scores).tolist(), "mean": round(float(np.mean(scores)), 1)}
+
+
+def pendulum(folder: Path, seed: int) -> dict[str, Any]:
+    return from_scratch("Pendulum-v1", seed, 5)
+
+
+def cartpole(folder: Path, seed: int) -> dict[str, Any]:
+    return from_scratch("CartPole-v1", seed, 2)
+
+
 def speed(folder: Path, seed: int) -> dict[str, Any]:
     """Seconds for ``learn_offline`` on 4,000 rows, with a given reward and with a learned one. Run it on an idle machine."""
     plant, figures = PLANTS["column"], {}
@@ -327,6 +344,5 @@ def speed(folder: Path, seed: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "The data may not support")
-    run_parts(
-        __doc__, "logs/mpc", column, building, neutralizer, heater, reactor, ablations, forecasts, tanks, returns, actor, speed
-    )
+    plants = column, building, neutralizer, heater, reactor
+    run_parts(__doc__, "logs/mpc", *plants, ablations, forecasts, tanks, returns, actor, pendulum, cartpole, speed)

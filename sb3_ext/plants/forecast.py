@@ -121,11 +121,14 @@ class Record(Part):
             return
         # They are saved with the model, so a large task keeps fewer.
         newest = steps.take(world.window, slice(max(n_real - min(max(60_000 // n, 500), 3000), 0), n_real))[0]
+        newest = newest.take(world.window.is_filled(newest.obs))
         (predicted, errors), changes = world.assess(newest), (newest.next_obs - newest.obs)[:, :n]
         self.keep(world, errors[:, :n] / predicted.aleatoric_std, newest.next_obs[:, :n].where(changes != 0, th.nan), changes)
         is_held_out = steps.table[:n_real, -2] == 0
+        firsts = is_held_out.nonzero().flatten()
+        firsts = firsts[world.window.is_filled(steps.take(world.window, firsts)[0].obs)]
         later = th.arange(STRETCH, device=is_held_out.device)[:, None]
-        rows = (firsts := is_held_out.nonzero().flatten()) + later
+        rows = firsts + later
         rows, goes_on = rows.clamp(max=n_real - 1), later < steps.ahead[firsts]
         n_unseen = (goes_on & is_held_out[rows]).sum(0)
         best = (n_unseen >= 0.6 * n_unseen.max()).nonzero().flatten()

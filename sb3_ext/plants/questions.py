@@ -87,8 +87,10 @@ def known_future(
 
 
 def _bare(policy: Any) -> Any:
-    """One of our own is judged without its shield, as its exported file would act."""
-    return policy.policy if isinstance(getattr(policy, "policy", None), WindowPolicy) else policy
+    """A copy. One of our own has no shield, like its exported file. A planner's ``predict`` changes nothing in it."""
+    if getattr(policy, "_plans", False):
+        return policy
+    return copy_controller(policy.policy if isinstance(getattr(policy, "policy", None), WindowPolicy) else policy, "policy")
 
 
 def policy_plans(own: WindowPolicy, policy: Any, starts: Tensor, see: Callable[[Tensor], Batch]) -> Callable[[int], Plan]:
@@ -102,7 +104,7 @@ def policy_plans(own: WindowPolicy, policy: Any, starts: Tensor, see: Callable[[
         normalizer = policy.get_vec_normalize_env() if isinstance(policy, BaseAlgorithm) else None
         if normalizer is None and getattr(policy, "_expects_normalized_obs", False):
             raise ValueError("policy was trained on normalised observations: load it with its VecNormalize.")
-        statistics, act = ObservationStatistics(normalizer), acting(copy_controller(_bare(policy), "policy"))
+        statistics, act = ObservationStatistics(normalizer), acting(_bare(policy))
         return lambda step, state: np.reshape(
             act(statistics.normalize(own.to_observations(state)), np.full(len(state), step == 0)), (-1, *shape)
         )

@@ -16,7 +16,7 @@ from sb3_ext import HMBSAC, MBSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.export import export_onnx
 from sb3_ext.offpolicy.transitions import Transitions
-from sb3_ext.plants import review, views
+from sb3_ext.plants import accuracy, review
 from sb3_ext.plants.forecast import band_widening, standard_error
 from sb3_ext.plants.identification import choose_window, find_roles
 from sb3_ext.plants.replay import Sequences, ages_of
@@ -41,6 +41,10 @@ def sequences(data):
     return Sequences(steps, ages, th.arange(len(ages)), ages >= 0, ages >= 0)
 
 
+def all_judged(n):
+    return th.ones(n, dtype=th.bool), th.zeros(n, dtype=th.bool)
+
+
 def one_run(obs, actions):
     ends = np.arange(len(actions)) == len(actions) - 1
     steps = dict(observations=obs[:-1], next_observations=obs[1:], actions=actions[:, None], rewards=actions)
@@ -59,9 +63,9 @@ def test_the_history_covers_the_dead_time_and_the_gradient_reaches_past_it(train
 
 def test_a_hidden_velocity_gets_past_observations_and_a_whole_state_gets_none():
     data = record(gym.make("Pendulum-v1"), lambda obs, rng: rng.uniform(-2, 2, 1), 400)
-    assert choose_window(sequences(data), Window(3, 1), th.ones(3, dtype=th.bool)) == Window(3, 1)
+    assert choose_window(sequences(data), Window(3, 1), *all_judged(3)) == Window(3, 1)
     blind = data | {name: data[name][:, :2] for name in ("observations", "next_observations")}
-    assert choose_window(sequences(blind), Window(2, 1), th.ones(2, dtype=th.bool)).n_changes > 0
+    assert choose_window(sequences(blind), Window(2, 1), *all_judged(2)).n_changes > 0
 
 
 def test_errors_on_steps_unlike_those_learned_from_do_not_ask_for_a_history(monkeypatch):
@@ -73,7 +77,7 @@ def test_errors_on_steps_unlike_those_learned_from_do_not_ask_for_a_history(monk
 
     model, judged = MBSAC.from_spaces(Box(-99, 99, (1,)), Box(-9, 9, (1,)), **SMALL), []
     model.learn_offline(run(300, 1), 0)
-    monkeypatch.setattr(review, "choose_window", lambda data, window, is_judged: judged.append(is_judged) or window)
+    monkeypatch.setattr(review, "choose_window", lambda data, window, is_judged, *_: judged.append(is_judged) or window)
     model.learn_offline(run(160, 9), 0)
     assert [mask.tolist() for mask in judged] == [[False]]
 
@@ -86,7 +90,7 @@ def test_an_integrating_plant_with_a_noisy_sensor_gets_its_past_actions():
         flow += 0.1 * (valves[-4] - flow)
         level += 0.1 * flow
     data = sequences(one_run(np.array(readings)[:, None], np.array(valves[3:-1])))
-    assert choose_window(data, Window(1, 1), th.ones(1, dtype=th.bool)).n_actions > 3
+    assert choose_window(data, Window(1, 1), *all_judged(1)).n_actions > 3
 
 
 def test_a_forecast_shows_the_dead_time_and_takes_the_past_and_the_setpoints_future(trained):
@@ -115,7 +119,7 @@ def test_a_setpoint_reaches_the_reward_and_not_the_plant(trained):
 
 def test_the_step_response_shows_the_gain_and_the_dead_time(trained):
     with th.no_grad():
-        [response] = views.step_responses(trained, trained._replay().read()[0].steps)
+        [response] = accuracy.step_responses(trained._task(), trained._replay().read()[0].steps)
     assert response[[3, 4, -1], 0].tolist() == pytest.approx([0, 0.3, 1], abs=0.12)
 
 

@@ -26,6 +26,7 @@ from tests.support import sb3_ext
 FOLDER = Path(__file__).parent.absolute() / "v1"
 FOLDER_2 = FOLDER.with_name("v2")
 FOLDER_3 = FOLDER.with_name("v3")
+FOLDER_4 = FOLDER.with_name("v4")
 
 
 def observations(model):
@@ -93,13 +94,13 @@ def save_sweep():
 
 
 if __name__ == "__main__":
-    for folder in (FOLDER, FOLDER_2, FOLDER_3):
+    for folder in (FOLDER, FOLDER_2, FOLDER_3, FOLDER_4):
         folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for name in ALGORITHMS:
-            if not any((folder / f"{name}.zip").exists() for folder in (FOLDER_2, FOLDER_3)):
-                save_model(name, FOLDER_3)
+            if not any((folder / f"{name}.zip").exists() for folder in (FOLDER_2, FOLDER_3, FOLDER_4)):
+                save_model(name, FOLDER_4)
         for name in ("hmbsac", "mbsac"):
             if not (FOLDER_3 / f"{name}.zip").exists():
                 save_model(name, FOLDER_3)
