@@ -20,7 +20,7 @@ from sb3_ext.common.arguments import plain_numbers
 from sb3_ext.common.files import PARTIAL_SUFFIX, atomic_write
 from sb3_ext.common.safeguards import clean_optimizers
 
-CHECKPOINT_FORMAT = 3
+CHECKPOINT_FORMAT = 4
 # Large arrays pass through memory in pieces of this size.
 _CHUNK_BYTES = 1 << 20
 _NAME = re.compile(r"step_(\d+)\.ckpt")

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     if args.out.suffix != ".onnx":
         raise ValueError(f"--out must end in .onnx, got {args.out}")
     if belongs_to_run(args.model) and args.vec_normalize is None:
-        model = load_run(args.model, seed=0, device="cpu")[0]
+        model = load_run(args.model, seed=0, device="cpu", to_export=True)[0]
         # The run's settings tell whether it was normalised.
         export_onnx(model, args.out, None if model.get_vec_normalize_env() else False)
     else:

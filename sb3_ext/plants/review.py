@@ -152,7 +152,10 @@ class Reviewer(Part):
         taught = (flags[:, 0] | ~flags[:, 0].any()).nonzero().flatten()
         # What lies before an episode's start is unknown, and the zeros that stand for it would bias a regression.
         taught = taught[world.window.is_filled(everything.obs[taught])]
-        world.dynamics.before_fit(*_scaled(world, everything.take(taught[losses.spaced(len(taught), MAX_REGRESSION)])))
+        regressed = everything.take(taught[losses.spaced(len(taught), MAX_REGRESSION)])
+        if missing > 0:
+            world.recentre(regressed)
+        world.dynamics.before_fit(*_scaled(world, regressed))
         held = (is_held & (data.has_outcome | ~data.has_outcome[is_held].any())).nonzero().flatten()
         return Lesson(data, data.steps.take(held[losses.spaced(len(held), N_VISITED)]), missing)
 

@@ -198,6 +198,10 @@ class WorldModel(nn.Module):
             odds = -math.log1p(len(has_ended) / ((ENDING_PERIOD - 1) * len(pays)))
             self.endings.copy_(th.stack([pays.new_tensor(odds), *pays.aminmax()]))
 
+    def recentre(self, steps: Transitions) -> None:
+        """Take the mean error on these steps into the mean change, which is the only constant that the linear part has."""
+        self.target_scaler.mean[:-1] += self.units().change_std * self.assess(steps)[1][:, :-1].mean(0)
+
     @th.no_grad()
     def predict(self, state: Tensor, action: Tensor) -> losses.Moments:
         """One step of the whole model, in scaled units."""

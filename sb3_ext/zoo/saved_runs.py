@@ -107,11 +107,14 @@ def find_model(path: Path) -> tuple[Path, dict[str, Any]]:
     return model_path, flags
 
 
-def load_run(path: Path, seed: int, device: str = "auto") -> tuple[BaseAlgorithm, VecEnv]:
+def load_run(path: Path, seed: int, device: str = "auto", to_export: bool = False) -> tuple[BaseAlgorithm, VecEnv]:
     """That model, loaded to act; and its environment."""
     model_path, flags = find_model(path)
     env = playback_env(model_path, flags["env"], seed)
+    cls, overrides = _algorithm(model_path, flags["algo"]), {"buffer_size": 1, "seed": seed}
+    if to_export and hasattr(cls, "check_export"):
+        # Loading with an environment would ask for the user's functions, which an exported file does not hold.
+        (model := cls.load(model_path, None, device, custom_objects=overrides)).set_env(env)
+        return model, env
     # HER's buffer insists on an environment, and a stock algorithm would allocate its whole buffer.
-    return _algorithm(model_path, flags["algo"]).load(
-        model_path, env, device, custom_objects={"buffer_size": 1, "seed": seed}
-    ), env
+    return cls.load(model_path, env, device, custom_objects=overrides), env
