@@ -161,7 +161,7 @@ def _finish(state: State, given: Inputs, rollouts: list[Rollout], places: Tensor
     gains, has_endings = first.reward - update.ent_coef_of(learner, setting) * first.log_prob, units.endings[0].isfinite()
     pays = th.stack([th.where(has_endings, units.endings[1], th.inf), th.where(has_endings, units.endings[2], -th.inf)])
     assert learner.values is not None
-    learner.values.lerp_(losses.value_range(gains, setting.gamma, pays, units.reward_std), given.paces[1])
+    learner.values.lerp_(losses.value_range(gains, setting.gamma * first.survival, pays, units.reward_std), given.paces[1])
     moved = th.stack([places[:, 0] + state.length, places[:, 1] - state.length], dim=1)
     for queue, ends in zip(
         state.chains, (first.states[-1].nan_to_num(0.0, 0.0, 0.0), first.survival.prod(0), moved), strict=True

@@ -294,10 +294,8 @@ class MBSAC(ModelBased, CompiledSAC):
     def _fit(self, is_long: bool = False, trains: bool = True) -> Sequences:
         data = super()._fit(is_long, trains)
         if self.policy.values[1] == 0:
-            pays = data.steps.reward.new_tensor([th.inf, -th.inf])
-            self.policy.values.copy_(
-                value_range(data.steps.reward, pays.new_tensor(self.gamma), pays, self.world_model.units().reward_std)
-            )
+            pays, discounts = data.steps.reward.new_tensor([th.inf, -th.inf]), self.gamma * (1 - data.steps.terminated)
+            self.policy.values.copy_(value_range(data.steps.reward, discounts, pays, self.world_model.units().reward_std))
         self._n_at_rollouts = -self.rollout_freq
         return data
 

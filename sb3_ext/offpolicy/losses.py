@@ -38,15 +38,17 @@ def reach_chances(survival: Tensor) -> Tensor:
     return th.stack(chances)
 
 
-def value_range(rewards: Tensor, gamma: Tensor, ending_pays: Tensor, unit: Tensor) -> Tensor:
+def value_range(rewards: Tensor, discounts: Tensor, ending_pays: Tensor, unit: Tensor) -> Tensor:
     """(2,) the middle and the half width of the values of earning any of the usual ``rewards`` for good, or of an ending.
 
+    :param discounts: γ times each step's chance of going on. What an ending pays is earned only once.
     :param ending_pays: (2,) the least and the most that an ending pays, or (∞, −∞) without endings.
     :param unit: A small reward, by which the range is kept open.
     """
-    (std, mean), horizon = th.std_mean(rewards, correction=0), 1 / (1 - gamma).clamp(min=1 / MAX_HORIZON)
-    low = th.minimum(horizon * th.maximum(mean - VALUE_REACH * std, rewards.amin()), ending_pays[0])
-    high = th.maximum(horizon * th.minimum(mean + VALUE_REACH * std, rewards.amax()), ending_pays[1])
+    values = rewards / (1 - discounts).clamp(min=1 / MAX_HORIZON)
+    std, mean = th.std_mean(values, correction=0)
+    low = th.minimum(th.maximum(mean - VALUE_REACH * std, values.amin()), ending_pays[0])
+    high = th.maximum(th.minimum(mean + VALUE_REACH * std, values.amax()), ending_pays[1])
     return th.stack([high + low, high - low + unit]) / 2
 
 

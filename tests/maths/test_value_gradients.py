@@ -93,6 +93,11 @@ def test_the_range_of_values_holds_the_usual_rewards_for_good_and_any_ending(rew
     assert found.tolist() == pytest.approx(expected, abs=0.1)
 
 
+def test_what_an_ending_pays_is_not_earned_for_good():
+    found = losses.value_range(th.tensor([-1.0, -500]), th.tensor([0.9, 0]), th.tensor([-500.0, -500]), th.tensor(0.0))
+    assert found.tolist() == pytest.approx([-255, 245])
+
+
 @pytest.mark.parametrize(("n_known", "n_steps"), [(0, 50), (500, 3000), (90_000, 10)])
 def test_the_updates_ahead_are_those_that_the_default_will_make(n_known, n_steps):
     made = sum(defaults.updates_per_step(n_known + i) for i in range(n_steps))

@@ -4,6 +4,7 @@ import sys
 import types
 import warnings
 import zipfile
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -19,7 +20,7 @@ from sb3_ext.export import export_onnx
 from sb3_ext.plants import shield
 from tests.algorithms import CONTRACTS, tiny
 from tests.plants import PI, Heater, drive, logs
-from tests.support import differences
+from tests.support import differences, sb3_ext
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data may not support", "ignore:A reading", "ignore:.*real steps break")
 
@@ -215,3 +216,13 @@ def test_a_resume_with_steps_in_a_full_buffer_is_exact():
 def test_a_space_that_is_too_large_is_refused(obs, action):
     with pytest.raises(ValueError, match=r"only supports (256 alternatives|states of 4096 numbers)"):
         MBSAC.from_spaces(obs, action, buffer_size=10)
+
+
+def test_a_run_is_exported_without_the_module_of_its_functions(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rules", module := types.ModuleType("rules"))
+    module.reward = lambda obs, action, next_obs: next_obs[:, 0]
+    Path("entry.yml").write_text("Pendulum-v1: {policy: MlpPolicy, n_timesteps: 5, reward_fn: rules.reward}")
+    sb3_ext("train", "--algo", "mbsac", "--env", "Pendulum-v1", "-conf", "entry.yml", "--eval-freq", "-1")
+    del module.reward
+    sb3_ext("export", "logs/mbsac/Pendulum-v1_1", "--out", "policy.onnx")
+    assert onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": np.zeros((1, 3), np.float32)})[0].shape == (1, 1)
