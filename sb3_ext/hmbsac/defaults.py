@@ -34,6 +34,14 @@ def learning_rate(width: int, n_updates: int) -> float:
     return 0.15 / width * max(math.sqrt(5000 / max(n_updates, 5000)), 0.2)
 
 
+def model_pace(n_updates: float, n_needed: int) -> float:
+    """The share of its learning rate at which the model learns from so many updates between two fits.
+
+    With fewer than it needs, the fits do the work, at a falling rate, and a high rate between them would shake it again.
+    """
+    return min(n_updates / max(n_needed, 1), 1) ** 2
+
+
 def paces(n_updates: int) -> list[float]:
     """The average of the actor's weights spans a tenth of the updates and the range of values a third, each 500 at most."""
     return [max(parts / (n_updates + parts), 0.002) for parts in (10, 3)]

@@ -230,6 +230,10 @@ class MBSAC(ModelBased, CompiledSAC):
         is_given, n_more = self.gradient_steps is not None, self._total_timesteps - self.num_timesteps
         return super()._updates_ahead() if is_given else defaults.updates_ahead(self._n_known(), n_more)
 
+    def _model_pace(self) -> float:
+        n_steps = self.n_envs * self.train_freq.frequency  # type: ignore[union-attr]
+        return defaults.model_pace(self._updates_due(n_steps) / n_steps * self._fit_interval(), self.model_gradient_steps)
+
     def _least_updates_to_compile(self) -> float:
         # An update along a rollout gains about three times as much as SAC's.
         return 1 / 3 * MIN_UPDATES_TO_COMPILE
@@ -319,6 +323,7 @@ class MBSAC(ModelBased, CompiledSAC):
         has_noise = world.dynamics.has_noise and self.aleatoric_noise is not False
         numbers = rate, defaults.ENT_COEF_SPEEDUP * rate, self.gamma, unit, self._now("real_ratio")
         shares = self.start_state_ratio * (self.start_state_fn is not None), defaults.NOISE_SHARE * has_noise, 0.0
+        model_rates = [each * self._model_pace() for each in model_rates]
         tensors = world.visited.new_tensor([*numbers, *shares, *defaults.paces(self._n_updates), *model_rates])
         setting = Setting(*tensors[:5])._replace(**{"ent_unit": frame.units.reward_std} if structure.learn_ent_coef else {})
         # The space's bounds, and three deviations beyond what was seen.
@@ -373,7 +378,7 @@ class MBSAC(ModelBased, CompiledSAC):
         state, inputs = self._step_arguments(batch_size, trains_model)
         report = self._run_steps("agent", state, inputs, with_actor)
         self._log_updates(report.losses, with_actor)
-        self._reviewer.n_trained += len(with_actor) * trains_model
+        self._reviewer.n_trained += len(with_actor) * trains_model * self._model_pace()
         if (limits := self._task().limits) is not None:
             with th.no_grad():
                 self._keeper.adapt(limits.margins(*report.last_steps)[report.is_late | ~report.is_late.any()], len(with_actor))

@@ -66,7 +66,7 @@ def policy_weights(saved: Mapping[str, Tensor], like: Any) -> dict[str, Any]:
     probes = th.randn(256, size + n, generator=th.Generator().manual_seed(0)).to(policy.device)
     spread, typical = th.std_mean(policy.critic(probes))
     spread = VALUE_SPREADS * spread.clamp(min=1)
-    policy.values.copy_(th.stack([shift + scale * typical, scale * spread]))
+    policy.values[:2].copy_(th.stack([shift + scale * typical, scale * spread]))
     for network in (policy.critic, policy.critic_target):
         network.weights[-2].div_(spread)
         network.weights[-1].sub_(typical).div_(spread)

@@ -67,7 +67,7 @@ class MBSACPolicy(WindowPolicy):
         )
         self.average_actor, self.critic_target = (deepcopy(part).requires_grad_(False) for part in (self.actor, self.critic))
         self.log_ent_coef = nn.Parameter(th.zeros(()))
-        self.register_buffer("values", th.zeros(2))
+        self.register_buffer("values", th.zeros(3))
         self.register_buffer("feature_limit", th.tensor(th.inf))
         self._add_networks(actor_arch)
         self.actor.decide = self._predict
@@ -125,7 +125,7 @@ class Explorer(nn.Module):
             [policy.actor, policy.critic, policy.critic_target, policy.log_ent_coef]
         )
         self.eta = StackedMLP(1, [policy.window.size, *arch, policy.layout.size], policy.actor.function, UNIT_GAIN, 0.1)
-        self.register_buffer("values", th.zeros(2))
+        self.register_buffer("values", th.zeros(3))
 
     def start_as(self, policy: MBSACPolicy) -> None:
         own = self.state_dict()

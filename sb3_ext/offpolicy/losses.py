@@ -12,6 +12,8 @@ LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
 MAX_HORIZON = 1000
 # The rewards that the range of values allows for lie within so many deviations of their mean.
 VALUE_REACH = 2.5
+# With this bend, the scale of values is as good as linear.
+LEAST_BEND = 1e-3
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,7 +41,9 @@ def reach_chances(survival: Tensor) -> Tensor:
 
 
 def value_range(rewards: Tensor, discounts: Tensor, ending_pays: Tensor, unit: Tensor) -> Tensor:
-    """(2,) the middle and the half width of the values of earning any of the usual ``rewards`` for good, or of an ending.
+    """(3,) the middle and the half width of the values of earning the usual ``rewards`` for good, or of an ending; and a bend.
+
+    The bend grows as the median nears the top, which it does where costs span orders of magnitude.
 
     :param discounts: γ times each step's chance of going on. What an ending pays is earned only once.
     :param ending_pays: (2,) the least and the most that an ending pays, or (∞, −∞) without endings.
@@ -49,7 +53,20 @@ def value_range(rewards: Tensor, discounts: Tensor, ending_pays: Tensor, unit: T
     std, mean = th.std_mean(values, correction=0)
     low = th.minimum(th.maximum(mean - VALUE_REACH * std, values.amin()), ending_pays[0])
     high = th.maximum(th.minimum(mean + VALUE_REACH * std, values.amax()), ending_pays[1])
-    return th.stack([high + low, high - low + unit]) / 2
+    bend = ((high - low) / ((high - values.median()).abs() + unit)).asinh()
+    return th.stack([(high + low) / 2, (high - low + unit) / 2, bend])
+
+
+def to_value(q: Tensor, values: Tensor) -> Tensor:
+    """What a critic's output stands for: ±1 are the ends of a ``value_range``, whose bend makes the top finer."""
+    bend = values[2].clamp(min=LEAST_BEND)
+    return values[0] + values[1] * (1 - 2 * (bend * (1 - q.clamp(-3, 3)) / 2).sinh() / bend.sinh())
+
+
+def from_value(value: Tensor, values: Tensor) -> Tensor:
+    """The inverse of ``to_value``."""
+    bend = values[2].clamp(min=LEAST_BEND)
+    return 1 - 2 * (bend.sinh() * (1 - (value - values[0]) / values[1]) / 2).asinh() / bend
 
 
 def critic_loss(q: Tensor, target: Tensor, weight: Tensor) -> Tensor:

@@ -71,8 +71,7 @@ class GaussianAgent(NamedTuple):
 class Learner(NamedTuple):
     """Everything that an update changes.
 
-    :param values: (2,) a critic's output q stands for values[0] + values[1] · q, and its targets are held within ±1.
-        With None, q is the value itself.
+    :param values: The scale of ``losses.to_value``, within which targets end. With None, a critic gives the value itself.
     """
 
     actor: AdamState
@@ -144,7 +143,7 @@ def actor_objective(
         return q.mean(0) if horizon > 0 else q.amin(0)
 
     q = agent.through(value, agent.features(rollout.states[horizon]), action)[:, 0]
-    q = q if learner.values is None else learner.values[0] + learner.values[1] * q
+    q = q if learner.values is None else losses.to_value(q, learner.values)
     rewards = rollout.reward[:horizon] - ent_coef * rollout.log_prob[:horizon]
     returns = losses.returns_to_go(rewards, setting.gamma * rollout.survival[:horizon], q - ent_coef * log_prob)
     loss = -returns[0].mean() / setting.ent_unit
@@ -163,7 +162,7 @@ def critic_rows(
     ent_coef, values, ends = ent_coef_of(learner, setting), learner.values, th.cat([each.states[-1] for each in rollouts])
     last_action, last_log_prob = agent.act(learner.actor.weights, ends, noise[: len(rollouts)].flatten(0, 1))
     last_q = q_values(structure, learner.critic_target, agent.features(ends), last_action).amin(0)
-    last_q = last_q if values is None else values[0] + values[1] * last_q.clamp(-1, 1)
+    last_q = last_q if values is None else losses.to_value(last_q.clamp(-1, 1), values)
     shares = [1 - setting.real_ratio, setting.real_ratio] if len(rollouts) == 2 else [th.ones_like(setting.real_ratio)]
     tails, rows = (last_q - ent_coef * last_log_prob).chunk(len(rollouts)), []
     for rollout, tail, share in zip(rollouts, tails, shares, strict=True):
@@ -172,7 +171,7 @@ def critic_rows(
         weights = losses.reach_chances(rollout.survival[: n - 1]) * (share / targets.numel())
         rows.append([part.flatten(0, 1) for part in (rollout.states[:n], rollout.action[:n], targets, weights)])
     states, actions, targets, weights = [th.cat([row[field] for row in rows]) for field in range(4)]
-    return [agent.features(states), actions, targets if values is None else (targets - values[0]) / values[1], weights]
+    return [agent.features(states), actions, targets if values is None else losses.from_value(targets, values), weights]
 
 
 def apply_update(

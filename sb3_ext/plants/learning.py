@@ -249,10 +249,13 @@ class ModelLearner(ExtOffPolicy):
 
     # Fits
 
-    def _fit_is_due(self) -> bool:
+    def _fit_interval(self) -> int:
         replay = self._replay()
-        interval = min(self.model_train_freq or review.steps_between_fits(self._task_size(), len(replay)), replay.capacity)
-        return len(replay) >= 2 and (self._steps is None or self._reviewer.is_outdated or self._ledger.n_new >= interval)
+        return min(self.model_train_freq or review.steps_between_fits(self._task_size(), len(replay)), replay.capacity)
+
+    def _fit_is_due(self) -> bool:
+        is_due = self._steps is None or self._reviewer.is_outdated or self._ledger.n_new >= self._fit_interval()
+        return is_due and len(self._replay()) >= 2
 
     def _fit(self, is_long: bool = False, trains: bool = True) -> Sequences:
         """Take in the new steps, bring the scales and the model up to date, and return the real steps.
@@ -279,7 +282,7 @@ class ModelLearner(ExtOffPolicy):
         n_steps = (
             self.model_gradient_steps * review.long_fit(len(replay))
             if is_long
-            else self.model_gradient_steps - reviewer.n_trained
+            else self.model_gradient_steps - round(reviewer.n_trained)
         )
         self._train_model(n_steps * trains)
         if lesson.missing == 0:

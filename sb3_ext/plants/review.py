@@ -53,8 +53,8 @@ class Reviewer(Part):
         # Whether a setting has changed that the model must learn, and the steps in use when the plant was last identified.
         self.is_outdated = False
         self.n_at_history = 0
-        # The gradient steps that the model has had since the last fit.
-        self.n_trained = 0
+        # The gradient steps that the model has had since the last fit, each counted by its share of the learning rate.
+        self.n_trained = 0.0
         # The subjects that the user has been warned of, and the rules of a goal environment that are not to be used.
         self.complaints: list[str] = []
         self.distrusted: list[str] = []
@@ -183,7 +183,7 @@ class Reviewer(Part):
         world.temperature.fill_(losses.fit_temperature(z_scores) if calibrate else 1.0)
         changes = units.change_mean + units.change_std * predicted.mean, (holdout.next_obs - holdout.obs)[:, : len(moves)]
         against_no_change = float(losses.error_against_no_change(*(change[:, moves] for change in changes)))
-        world.n_fits, self.n_trained = world.n_fits + 1, 0
+        world.n_fits, self.n_trained = world.n_fits + 1, 0.0
         self.complain(
             model=diagnostics.model_complaint(against_no_change, len(errors)),
             # Older steps may have been paid by a reward that the user has since replaced.

@@ -64,6 +64,16 @@ def spaced(n: int, most: int) -> Tensor:
     return th.linspace(0, n - 1, min(n, most)).round().long()
 
 
+def nearness(guesses: Tensor, counts: Tensor) -> Tensor:
+    """(n,) weights of 1 at the best of the guessed rewards that count, 1/2 at their median, and less in proportion beyond.
+
+    A cost can span orders of magnitude, and a controller lives at its small end. Weights that went by the real rewards
+    would bias the fit.
+    """
+    gaps = (guesses.where(counts, guesses.amin()).amax() - guesses).abs()
+    return 1 / (1 + gaps / gaps.median().clamp(min=1e-6))
+
+
 def trimmed(rewards: Tensor) -> Tensor:
     """(n,) rewards with the extreme thousandth at each end moved to the next, so one sets no scale unless it alone can."""
     ranked, n_cut = rewards.sort().values, min(len(rewards) // 1000 + 1, (len(rewards) - 1) // 2)

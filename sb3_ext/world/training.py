@@ -10,6 +10,7 @@ from sb3_ext.offpolicy.adam import AdamState, adam_state, adam_step, gradients_o
 from sb3_ext.world.dynamics import Predictor
 from sb3_ext.world.ensemble import Ensemble
 from sb3_ext.world.history import Window
+from sb3_ext.world.losses import nearness
 from sb3_ext.world.model import ENDING_PERIOD, INPUT_LIMIT, Outcomes, Units, WorldModel
 from sb3_ext.world.steps import Steps
 
@@ -92,11 +93,10 @@ def step_outcomes(trainer: Trainer, units: Units, uniform: Tensor, rate: Tensor)
     def loss(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
         n = len(trainer.outcomes.of_reward)
         outcomes = Outcomes(trainer.outcomes.function, weights[:n], weights[n:])
-        missed, (logit, pay) = (
-            reward - outcomes.reward(units, batch.obs, batch.action, batch.next_obs),
-            outcomes.ending(units, batch.next_obs),
-        )
-        of_pay = th.where(batch.terminated > 0, F.softplus(pay) - share * pay, missed.square())
+        guess = outcomes.reward(units, batch.obs, batch.action, batch.next_obs)
+        (logit, pay), goes_on = outcomes.ending(units, batch.next_obs), batch.terminated == 0
+        of_reward = nearness(guess.detach(), goes_on) * (reward - guess).square()
+        of_pay = th.where(goes_on, of_reward, F.softplus(pay) - share * pay)
         return (teaches[:, 1] * of_pay + F.softplus(logit) - batch.terminated * logit).mean(), rate
 
     adam_step(trainer.of_outcomes, gradients_of(loss, trainer.of_outcomes.weights)[0], rate)

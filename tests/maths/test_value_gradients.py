@@ -60,7 +60,9 @@ def worked_example(horizon=2, targets=(0.5, -1)):
 
     # With no noise, this actor's log-density is 0.
     actor = th.tensor([[0, -0.5 * math.log(2 * math.pi)]])
-    learner = Learner(state(actor), state(column(1, 3)), state(th.tensor(0.5).log()), [column(*targets)], th.tensor([10.0, 2]))
+    learner = Learner(
+        state(actor), state(column(1, 3)), state(th.tensor(0.5).log()), [column(*targets)], th.tensor([10.0, 2, 0])
+    )
     rollout = Rollout(th.zeros(3, 1, 1), th.zeros(2, 1, 1), column(-2, 4), column(1, 2), column(1, 0.5))
     setting = Setting(*th.tensor([0, 0, 0.5, 1, 0.25]))
     return (Structure(constant, 0.01, -1, True, horizon), learner, setting, GaussianAgent(constant)), rollout
@@ -90,12 +92,21 @@ def test_the_critics_targets_end_in_the_lowest_target_critic_within_the_range_an
 )
 def test_the_range_of_values_holds_the_usual_rewards_for_good_and_any_ending(rewards, pays, expected):
     found = losses.value_range(th.tensor(rewards).float(), th.tensor(0.9), th.tensor(pays).float(), th.tensor(1.0))
-    assert found.tolist() == pytest.approx(expected, abs=0.1)
+    assert found[:2].tolist() == pytest.approx(expected, abs=0.1)
 
 
 def test_what_an_ending_pays_is_not_earned_for_good():
     found = losses.value_range(th.tensor([-1.0, -500]), th.tensor([0.9, 0]), th.tensor([-500.0, -500]), th.tensor(0.0))
-    assert found.tolist() == pytest.approx([-255, 245])
+    assert found[:2].tolist() == pytest.approx([-255, 245])
+
+
+def test_the_scale_of_values_is_finest_at_the_top_where_most_rewards_lie_there():
+    rewards, no_endings = th.tensor([0.0, -1, -1, -1, -100]), th.tensor([th.inf, -th.inf])
+    values, q = losses.value_range(rewards, th.tensor(0.9), no_endings, th.tensor(0.0)), th.linspace(-1, 1, 9)
+    assert values.tolist() == pytest.approx([-500, 500, math.asinh(100)])
+    found = losses.to_value(q, values)
+    assert found[[0, 4, 8]].tolist() == pytest.approx([-1000, -10 * math.sinh(math.asinh(100) / 2), 0], abs=1e-2)
+    th.testing.assert_close(losses.from_value(found, values), q, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("n_known", "n_steps"), [(0, 50), (500, 3000), (90_000, 10)])
