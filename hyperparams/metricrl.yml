@@ -8,7 +8,7 @@ default: &default
 
 Pendulum-v1:
   <<: *default
-  n_timesteps: 100000
+  n_timesteps: 200000
   gamma: 0.95
 
 InvertedPendulum-v5:
