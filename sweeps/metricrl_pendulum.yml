@@ -1,6 +1,6 @@
 algos: [metricrl]
 envs: [Pendulum-v1]
-seeds: [50, 51, 52, 53]
+seeds: [50, 51, 52, 53, 54]
 eval_freq: 20000
 eval_episodes: 50
 n_eval_envs: 50
