@@ -184,7 +184,8 @@ def _roll_out(run: Run, state: State, given: Inputs, predictor: Predictor, weigh
     :param courses: The first states, and then those of ``_advance`` for each step.
     """
     n_weights, frame = len(state.learner.actor.weights), given.frame
-    eta, states, actions, log_probs = None if state.eta is None else (weights[n_weights:], given.beta), [courses[0]], [], []
+    eta = None if state.eta is None else (weights[n_weights:], given.beta)
+    states, actions, log_probs = [courses[0]], list[Tensor](), list[Tensor]()
     for index, deal in enumerate(given.deals):
         now = states[-1] if 0 < index < state.structure.horizon else states[-1].detach()
         if not th.compiler.is_compiling():

@@ -184,9 +184,7 @@ class MBSAC(ModelBased, CompiledSAC):
         if self.pessimism != "auto":
             require_between("pessimism", self.pessimism, 0, math.inf)
         if self.aleatoric_noise and self.model_type == "deterministic":
-            raise ValueError(
-                'aleatoric_noise=True needs a model that predicts noise, and model_type="deterministic" does not.'
-            )
+            raise ValueError('aleatoric_noise=True needs a model that predicts noise, not model_type="deterministic".')
         if self.sampling == "ts1" and self.model_type == "gp":
             raise ValueError('sampling="ts1" draws ensemble members, and model_type="gp" has none. Use sampling="ds".')
         if self._has_limits() and not self._uses_model():
@@ -201,10 +199,11 @@ class MBSAC(ModelBased, CompiledSAC):
             self.train_freq = by_rule
         super()._apply_overrides(previous)
 
+    def _rate_by_rule(self, n_updates: int) -> float:
+        return defaults.learning_rate(default_width(self._task_size()), n_updates)
+
     def _setup_lr_schedule(self) -> None:
-        rate = (
-            defaults.learning_rate(default_width(self._task_size()), 0) if self.learning_rate is None else self.learning_rate
-        )
+        rate = self._rate_by_rule(0) if self.learning_rate is None else self.learning_rate
         self.lr_schedule = FloatSchedule(make_schedule(rate, "learning_rate"))
         # Users of SB3 may replace the schedule itself, and then the default no longer holds.
         self._schedule_by_rule = self.lr_schedule if self.learning_rate is None else None
@@ -252,10 +251,8 @@ class MBSAC(ModelBased, CompiledSAC):
 
     def _setup_model(self) -> None:
         if not hasattr(self, "_sb3_ext_format"):
-            self.policy_kwargs = {
-                "net_arch": [default_width(self._task_size())] * 2,
-                "activation_fn": "silu",
-            } | self.policy_kwargs
+            width = default_width(self._task_size())
+            self.policy_kwargs = {"net_arch": [width, width], "activation_fn": "silu"} | self.policy_kwargs
         elif self._sb3_ext_format < 4:
             migrate.set_aside(self)
         super()._setup_model()
@@ -305,11 +302,10 @@ class MBSAC(ModelBased, CompiledSAC):
 
     def _step_arguments(self, batch_size: int, trains_model: bool) -> tuple[State, Inputs]:
         task, world, policy, (structure, learner) = self._task(), self.world_model, self.policy, self._learner()
-        horizon = (
-            defaults.gradient_horizon(policy.window.n_actions) if self.gradient_horizon is None else self.gradient_horizon
-        )
+        usual = defaults.gradient_horizon(policy.window.n_actions)
+        horizon = usual if self.gradient_horizon is None else self.gradient_horizon
         horizon, length = (horizon, max(horizon, self.rollout_n_steps)) if self._uses_model() else (0, 0)
-        by_rule = defaults.learning_rate(default_width(self._task_size()), self._n_updates)
+        by_rule = self._rate_by_rule(self._n_updates)
         rate = by_rule if self.lr_schedule is self._schedule_by_rule else self.lr_schedule(self._current_progress_remaining)
         self._set_learning_rate(rate)
         self._follow_normalizer()

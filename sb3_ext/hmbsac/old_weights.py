@@ -33,8 +33,8 @@ def _part(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 def _cut(layers: list[Tensor], inputs: Tensor, outputs: Tensor) -> list[Tensor]:
     """A stacked network with only these inputs and outputs. Its last matrix is stored transposed."""
-    first, *others = [*layers[:-2], layers[-2][:, outputs], layers[-1][..., outputs]]
-    return [first[:, inputs] if len(layers) > 2 else first[..., inputs], *others]
+    kept = [*layers[:-2], layers[-2][:, outputs], layers[-1][..., outputs]]
+    return [kept[0][:, inputs] if len(layers) > 2 else kept[0][..., inputs], *kept[1:]]
 
 
 @th.no_grad()
@@ -117,7 +117,7 @@ def _old_steps(
     logit = MLPFunction(F.silu)(list(_part(classifier, "network").values()), units.scale(next_state, action))[0, :, 0]
     terminated = (is_remembered | (th.rand_like(logit) < (logit + classifier["log_odds"]).sigmoid())).float()
     pay = (
-        pays[th.cdist(*map(units.scale_states, (next_state, ended))).argmin(1)]
+        pays[th.cdist(units.scale_states(next_state), units.scale_states(ended)).argmin(1)]
         if len(ended) > 0
         else saved.get("terminal_bonus", 0)
     )

@@ -121,9 +121,8 @@ class Explorer(nn.Module):
 
     def __init__(self, policy: MBSACPolicy, arch: list[int]) -> None:
         super().__init__()
-        self.actor, self.critic, self.critic_target, self.log_ent_coef = deepcopy(
-            [policy.actor, policy.critic, policy.critic_target, policy.log_ent_coef]
-        )
+        self.actor, self.critic, self.critic_target = map(deepcopy, (policy.actor, policy.critic, policy.critic_target))
+        self.log_ent_coef = deepcopy(policy.log_ent_coef)
         self.eta = StackedMLP(1, [policy.window.size, *arch, policy.layout.size], policy.actor.function, UNIT_GAIN, 0.1)
         self.register_buffer("values", th.zeros(3))
 

@@ -163,7 +163,7 @@ def predict(
     """
     gate, policy = Gate(), task.policy
     if state is not None and state[-1].dtype == object:
-        state, gate.backup = state[:-1] or None, copy(state[-1][0])
+        gate.backup, state = copy(state[-1][0]), state[:-1] or None
         gate.backup.bank = gate.backup.bank.copies(range(len(gate.backup.bank.controllers)))
         gate.backup.bank.reset(np.broadcast_to(np.asarray(episode_start, bool), len(gate.backup.bank.controllers)))
 

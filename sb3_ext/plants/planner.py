@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -128,7 +128,8 @@ class Planner:
         state = now.state + F.pad(errors.repeat(1, 1 + min(window.n_changes, 1)), (0, window.size))[:, : window.size]
         paths = self.roll(Situation(state, now.load + LOAD_FILTER * errors, now.future), spread(x + NUDGE * nudges[:, :k]))
         costs, margins, path = self._costs(paths), self._margins(paths), [part[0] for part in paths]
-        gradient, sides, *slopes = ((v[1 : k + n + 1] - v[k + n + 1 :]) / (2 * NUDGE) for v in (costs, margins, *paths))
+        values: list[Any] = [costs, margins, *paths]
+        gradient, sides, *slopes = ((v[1 : k + n + 1] - v[k + n + 1 :]) / (2 * NUDGE) for v in values)
         hessian = curvature(lambda *steps: -self.discounts * self._judge(*steps)[0].view(self.horizon, -1), path, slopes, n)
         scale = max(hessian.diagonal()[:k].max(), abs(gradient[:k]).max()) or 1.0
         pushes, hessian, sides = NUDGE * hessian[:k, k:] / scale, hessian[:k, :k] / scale + 1e-6 * np.eye(k), sides[:k].T

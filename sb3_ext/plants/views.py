@@ -6,6 +6,7 @@ import numpy as np
 import torch as th
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 from torch import Tensor
 
 from sb3_ext.common import playing
@@ -201,7 +202,7 @@ def _gains(model: ModelBased, responses: Tensor, options: ViewOptions) -> Figure
     ]
     figure = Figure((8, 1 + 0.25 * len(rows)), layout="constrained")
     labels = ["Observation", "Action", f"Gain at step {accuracy.RESPONSE_LENGTH}", "Dead time", "Steps to settle"]
-    table = figure.add_subplot(frame_on=False, xticks=[], yticks=[]).table(np.array(rows), colLabels=labels, bbox=(0, 0, 1, 1))
+    table = figure.add_subplot(frame_on=False, xticks=[], yticks=[]).table(np.array(rows), colLabels=labels, bbox=Bbox.unit())
     for cell in table.get_celld().values():
         cell.set_text_props(parse_math=False)
     figure.supxlabel(note, parse_math=False, fontsize="small")

@@ -72,7 +72,7 @@ class Members(NamedTuple):
     def sample(self, inputs: Tensor, deal: Deal | None) -> tuple[Tensor, Tensor]:
         """The inputs may be several batches laid end to end, which are dealt alike."""
         if deal is None:
-            return self(inputs)[::2]  # type: ignore[return-value]
+            return self(inputs)[::2]
         n_batches = len(inputs) // len(deal.places)
         means, log_stds = self.outputs(self.weights, _dealt(inputs, deal, n_batches), self.share)
         return _gathered(means, deal, n_batches), _gathered(log_stds.detach().exp().expand_as(means), deal, n_batches)

@@ -48,10 +48,8 @@ def make_trainer(world: WorldModel, optimizer: th.optim.Optimizer, steps: Steps,
     # The compiler must see that what Adam writes is what the rollouts then read, so they share the very same views.
     of_dynamics = of_dynamics._replace(weights=getattr(predictor, "weights", of_dynamics.weights))
     of_outcomes = of_outcomes._replace(weights=outcomes.of_reward + outcomes.of_endings)
-    leaves, shape = (
-        of_dynamics.weights if dynamics.is_traceable else list(dynamics.trainable()),
-        (dynamics.n_members, batch_size),
-    )
+    leaves: list[Tensor] = of_dynamics.weights if dynamics.is_traceable else list(dynamics.trainable())
+    shape = dynamics.n_members, batch_size
     return Trainer(world.window, steps, predictor, outcomes, of_dynamics, of_outcomes, leaves, shape, dynamics.is_traceable)
 
 
