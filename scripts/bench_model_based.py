@@ -26,12 +26,13 @@ from sb3_ext import HMBSAC
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.common.threads import training_threads
 from sb3_ext.common.yaml_files import read_mapping
-from sb3_ext.hmbsac.defaults import PLENTY
 
 ENV = "Hopper-v5"
-# One fit of the model and five rounds of long rollouts.
+# About one fit of the model.
 STEPS = 250
 UPDATES = 50
+# From this many steps on, a step has the cost that it keeps for the rest of a run.
+WARM_UP = 2000
 PRODUCTS = (th.ops.aten.bmm, th.ops.aten.mm)
 
 
@@ -91,12 +92,11 @@ def products_of_an_update(settings: dict[str, Any]) -> Callable[[], None]:
 def hopper(n_rounds: int) -> None:
     settings = read_mapping(ALGORITHMS["hmbsac"].hyperparams)[ENV]
     del settings["n_timesteps"]
-    # From PLENTY steps on, a step has the cost that it keeps for the rest of a run.
-    ours = HMBSAC(env=ENV, seed=0, device="cpu", torch_compile=True, learning_starts=PLENTY, **settings)
-    stock = SAC("MlpPolicy", ENV, seed=0, device="cpu", learning_starts=PLENTY)
+    ours = HMBSAC(env=ENV, seed=0, device="cpu", torch_compile=True, learning_starts=WARM_UP, **settings)
+    stock = SAC("MlpPolicy", ENV, seed=0, device="cpu", learning_starts=WARM_UP)
     for model in (ours, stock):
         model.set_logger(Logger(None, []))
-        model.learn(PLENTY + 10)
+        model.learn(WARM_UP + 10)
 
     compare("A step with all its learning", {"HMBSAC": steps(ours, 1), "stock SAC": steps(stock, 1)}, STEPS, n_rounds)
     with training_threads(ours.policy):
@@ -115,8 +115,8 @@ def history(n_rounds: int) -> None:
     """The task needs none, so that both models fit it and make the usual number of updates."""
     jobs = {}
     for length in (8, 0):
-        model = HMBSAC("MlpPolicy", "Pendulum-v1", seed=0, torch_compile=True, learning_starts=PLENTY, history=length)
-        jobs[f"history={length}"] = steps(model.learn(PLENTY + 10), 1)
+        model = HMBSAC("MlpPolicy", "Pendulum-v1", seed=0, torch_compile=True, learning_starts=WARM_UP, history=length)
+        jobs[f"history={length}"] = steps(model.learn(WARM_UP + 10), 1)
     compare("A step on Pendulum", jobs, STEPS, n_rounds)
 
 
