@@ -1,4 +1,4 @@
-# sb3-contrib's CrossQ beside hopper.yml, with HMBSAC's warm-up. Its default critics, of 1,024 units, take over half an hour a run.
+# sb3-contrib's CrossQ beside hopper.yml, with a short warm-up. Its default critics, of 1,024 units, take over half an hour a run.
 algos: [crossq]
 envs: [Hopper-v5]
 seeds: [28]

@@ -1,9 +1,0 @@
-# Beside quad_tank.yml.
-algos: [hmbsac]
-envs: [SB3Ext/QuadTank-v0]
-seeds: [31, 32, 33]
-eval_freq: 1000
-eval_episodes: 20
-n_eval_envs: 20
-variants:
-  no_cliff_weights: {hyperparams: {cliff_weights: false}}
