@@ -1,6 +1,6 @@
 """Measure MPC on five plants, from their logs, against linear MPC on the same logs or MPC on the true equations.
 
-    python scripts/mpc.py --seed 34 column building neutralizer heater reactor ablations forecasts returns actor pendulum cartpole speed
+    python scripts/mpc.py --seed 34 column building neutralizer heater reactor ablations forecasts returns actor figure pendulum cartpole speed
 
 Each part prints one line of JSON. A plant's model is fitted once, and kept in the folder. The seed is that of the logs.
 ``tanks`` needs the cascaded tanks benchmark (Schoukens and Noël, nonlinearbenchmark.org) as cascaded_tanks.csv in the
@@ -31,7 +31,9 @@ from sb3_ext.envs import neutralizer as tank
 from sb3_ext.envs.heater import pi_logs as heater_logs
 from sb3_ext.envs.logs import controller_logs
 from sb3_ext.envs.reactor import LIMIT, ReactorPI
+from sb3_ext.mpc import views
 from sb3_ext.plants import planner as planner_module
+from sb3_ext.viewing import ViewOptions
 
 AHEAD, ORDERS = 25, (2, 4, 10, 16, 24)
 REACTOR_COLUMNS = ["concentration", "temperature", "setpoint", "feed", "jacket"]
@@ -316,6 +318,14 @@ def actor(folder: Path, seed: int) -> dict[str, Any]:
     return {"bill": bill(Planning(model.policy)), "history": model.policy.window[2:]}
 
 
+def figure(folder: Path, seed: int) -> dict[str, Any]:
+    logs = Demonstrations.from_table(house.pi_logs(120, seed + 1000), house.OBSERVATIONS, house.ACTIONS)
+    drawn = views.figures(fitted("building", folder, seed), ViewOptions(folder, 1, house.OBSERVATIONS, logs))
+    for name in ("plan", "gains"):
+        drawn[name].savefig(folder / f"mpc_{name}.png", dpi=90)
+    return {"file": str(folder / "mpc_plan.png")}
+
+
 def from_scratch(task: str, seed: int, n_episodes: int) -> dict[str, Any]:
     """As the Zoo's entry has it."""
     model = MPC("MlpPolicy", task, horizon=24, seed=seed).learn(1000)
@@ -345,4 +355,4 @@ def speed(folder: Path, seed: int) -> dict[str, Any]:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "The data may not support")
     plants = column, building, neutralizer, heater, reactor
-    run_parts(__doc__, "logs/mpc", *plants, ablations, forecasts, tanks, returns, actor, pendulum, cartpole, speed)
+    run_parts(__doc__, "logs/mpc", *plants, ablations, forecasts, tanks, returns, actor, figure, pendulum, cartpole, speed)

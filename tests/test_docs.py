@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext import MBSAC, __version__, viewing
+from sb3_ext import MBSAC, MPC, __version__, viewing
 from sb3_ext._registry import ALGORITHMS
 from sb3_ext.gail import cloning, gail
 from sb3_ext.gail.cloning import pretrain
@@ -45,7 +45,8 @@ def tiny_sizes(monkeypatch):
         return offline(self, data, 5, **options)
 
     monkeypatch.setattr(MBSAC, "learn_offline", shortly_offline)
-    monkeypatch.setattr(MBSAC, "estimate_return", lambda *arguments, n_steps: estimate(*arguments, 5))
+    for cls in (MBSAC, MPC):
+        monkeypatch.setattr(cls, "estimate_return", lambda *arguments, n_steps: estimate(*arguments, 5))
 
 
 def run_command(line, monkeypatch):

@@ -84,7 +84,7 @@ def weigh_network(task: Task, data: Sequences, is_held: Tensor, is_thorough: boo
         world.dynamics.before_fit(
             units.scale(steps.obs, steps.action) * units.causes, units.scale_changes(steps.obs, steps.next_obs)
         )
-    return {"network_share": share, "error_vs_linear": left(tried[share], linear) ** 0.5}
+    return {"network_share": share} | ({"error_vs_linear": left(tried[share], linear) ** 0.5} if is_thorough else {})
 
 
 def report(task: Task) -> str:
