@@ -184,9 +184,7 @@ class MBSAC(ModelBased, CompiledSAC):
         if self.pessimism != "auto":
             require_between("pessimism", self.pessimism, 0, math.inf)
         if self.aleatoric_noise and self.model_type == "deterministic":
-            raise ValueError(
-                'aleatoric_noise=True needs a model that predicts noise, and model_type="deterministic" does not.'
-            )
+            raise ValueError('aleatoric_noise=True needs a model that predicts noise, not model_type="deterministic".')
         if self.sampling == "ts1" and self.model_type == "gp":
             raise ValueError('sampling="ts1" draws ensemble members, and model_type="gp" has none. Use sampling="ds".')
         if self._has_limits() and not self._uses_model():
@@ -201,10 +199,11 @@ class MBSAC(ModelBased, CompiledSAC):
             self.train_freq = by_rule
         super()._apply_overrides(previous)
 
+    def _rate_by_rule(self, n_updates: int) -> float:
+        return defaults.learning_rate(default_width(self._task_size()), n_updates)
+
     def _setup_lr_schedule(self) -> None:
-        rate = (
-            defaults.learning_rate(default_width(self._task_size()), 0) if self.learning_rate is None else self.learning_rate
-        )
+        rate = self._rate_by_rule(0) if self.learning_rate is None else self.learning_rate
         self.lr_schedule = FloatSchedule(make_schedule(rate, "learning_rate"))
         # Users of SB3 may replace the schedule itself, and then the default no longer holds.
         self._schedule_by_rule = self.lr_schedule if self.learning_rate is None else None
@@ -230,6 +229,10 @@ class MBSAC(ModelBased, CompiledSAC):
         is_given, n_more = self.gradient_steps is not None, self._total_timesteps - self.num_timesteps
         return super()._updates_ahead() if is_given else defaults.updates_ahead(self._n_known(), n_more)
 
+    def _model_pace(self) -> float:
+        n_steps = self.n_envs * self.train_freq.frequency  # type: ignore[union-attr]
+        return defaults.model_pace(self._updates_due(n_steps) / n_steps * self._fit_interval(), self.model_gradient_steps)
+
     def _least_updates_to_compile(self) -> float:
         # An update along a rollout gains about three times as much as SAC's.
         return 1 / 3 * MIN_UPDATES_TO_COMPILE
@@ -248,10 +251,8 @@ class MBSAC(ModelBased, CompiledSAC):
 
     def _setup_model(self) -> None:
         if not hasattr(self, "_sb3_ext_format"):
-            self.policy_kwargs = {
-                "net_arch": [default_width(self._task_size())] * 2,
-                "activation_fn": "silu",
-            } | self.policy_kwargs
+            width = default_width(self._task_size())
+            self.policy_kwargs = {"net_arch": [width, width], "activation_fn": "silu"} | self.policy_kwargs
         elif self._sb3_ext_format < 4:
             migrate.set_aside(self)
         super()._setup_model()
@@ -301,11 +302,10 @@ class MBSAC(ModelBased, CompiledSAC):
 
     def _step_arguments(self, batch_size: int, trains_model: bool) -> tuple[State, Inputs]:
         task, world, policy, (structure, learner) = self._task(), self.world_model, self.policy, self._learner()
-        horizon = (
-            defaults.gradient_horizon(policy.window.n_actions) if self.gradient_horizon is None else self.gradient_horizon
-        )
+        usual = defaults.gradient_horizon(policy.window.n_actions)
+        horizon = usual if self.gradient_horizon is None else self.gradient_horizon
         horizon, length = (horizon, max(horizon, self.rollout_n_steps)) if self._uses_model() else (0, 0)
-        by_rule = defaults.learning_rate(default_width(self._task_size()), self._n_updates)
+        by_rule = self._rate_by_rule(self._n_updates)
         rate = by_rule if self.lr_schedule is self._schedule_by_rule else self.lr_schedule(self._current_progress_remaining)
         self._set_learning_rate(rate)
         self._follow_normalizer()
@@ -319,6 +319,7 @@ class MBSAC(ModelBased, CompiledSAC):
         has_noise = world.dynamics.has_noise and self.aleatoric_noise is not False
         numbers = rate, defaults.ENT_COEF_SPEEDUP * rate, self.gamma, unit, self._now("real_ratio")
         shares = self.start_state_ratio * (self.start_state_fn is not None), defaults.NOISE_SHARE * has_noise, 0.0
+        model_rates = [each * self._model_pace() for each in model_rates]
         tensors = world.visited.new_tensor([*numbers, *shares, *defaults.paces(self._n_updates), *model_rates])
         setting = Setting(*tensors[:5])._replace(**{"ent_unit": frame.units.reward_std} if structure.learn_ent_coef else {})
         # The space's bounds, and three deviations beyond what was seen.
@@ -373,7 +374,7 @@ class MBSAC(ModelBased, CompiledSAC):
         state, inputs = self._step_arguments(batch_size, trains_model)
         report = self._run_steps("agent", state, inputs, with_actor)
         self._log_updates(report.losses, with_actor)
-        self._reviewer.n_trained += len(with_actor) * trains_model
+        self._reviewer.n_trained += len(with_actor) * trains_model * self._model_pace()
         if (limits := self._task().limits) is not None:
             with th.no_grad():
                 self._keeper.adapt(limits.margins(*report.last_steps)[report.is_late | ~report.is_late.any()], len(with_actor))
