@@ -185,7 +185,7 @@ def _roll_out(run: Run, state: State, given: Inputs, predictor: Predictor, weigh
     """
     n_weights, frame = len(state.learner.actor.weights), given.frame
     eta = None if state.eta is None else (weights[n_weights:], given.beta)
-    states, actions, log_probs = [courses[0]], list[Tensor](), list[Tensor]()
+    states, actions, log_probs = [courses[0]], [], []
     for index, deal in enumerate(given.deals):
         now = states[-1] if 0 < index < state.structure.horizon else states[-1].detach()
         if not th.compiler.is_compiling():
@@ -193,7 +193,9 @@ def _roll_out(run: Run, state: State, given: Inputs, predictor: Predictor, weigh
             now.requires_grad_(th.is_grad_enabled())
         parts = frame, predictor, given.agent, weights[:n_weights], eta, deal, now
         following, action, log_prob = run(_advance, *parts, *[course[index] for course in courses[1:]])
-        states, actions, log_probs = [*states, following], [*actions, action], [*log_probs, log_prob]
+        states.append(following)
+        actions.append(action)
+        log_probs.append(log_prob)
     path, taken, log_prob = th.stack(states), th.stack(actions), th.stack(log_probs)
     flat = [part.flatten(0, 1) for part in (path[:-1], taken, path[1:])]
     reward, chance = imagine.judge(run, frame, state.trainer.outcomes, given.rules, flat)
