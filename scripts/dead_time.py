@@ -1,9 +1,8 @@
-"""Measure HMBSAC on the heater with six steps of dead time, and on a real plant's log.
+"""Measure HMBSAC on the heater with six steps of dead time.
 
     python scripts/dead_time.py --seed 0 baselines offline returns figure scratch no_history
 
-Each part prints one line of JSON. ``returns`` and ``figure`` take the model that ``offline`` leaves in the folder. ``tanks``
-needs the cascaded tanks benchmark (Schoukens and Noël, nonlinearbenchmark.org) as cascaded_tanks.csv in the working folder.
+Each part prints one line of JSON. ``returns`` and ``figure`` take the model that ``offline`` leaves in the folder.
 """
 
 import warnings
@@ -12,17 +11,15 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import pandas as pd
-from gymnasium.spaces import Box
 from matplotlib.figure import Figure
 from plant_baselines import AsController, HeaterMPC, episodes, mean_cost, run_parts
 from scipy.stats import spearmanr
 
-from sb3_ext import HMBSAC, MBSAC
+from sb3_ext import HMBSAC
 from sb3_ext.demonstrations import Demonstrations
 from sb3_ext.envs.heater import HeaterPI, pi_logs
 
-TASK, N_EPISODES, AHEAD = "SB3Ext/Heater-v0", 30, 25
+TASK, N_EPISODES = "SB3Ext/Heater-v0", 30
 SETTINGS: dict[str, Any] = {"gamma": 0.97, "exogenous": [1]}
 
 
@@ -99,44 +96,5 @@ def figure(folder: Path, seed: int) -> dict[str, Any]:
     return {"file": str(folder / "heater.png")}
 
 
-def linear_forecasts(table: pd.DataFrame, starts: range, n_past: int = 3) -> np.ndarray:
-    """(starts, steps) of the second record, by a least-squares ARX model of the first."""
-
-    def inputs(level: np.ndarray, pump: pd.Series, step: int) -> np.ndarray:
-        return np.r_[level[step - n_past : step + 1], pump[step - n_past : step + 1], 1]
-
-    rows = [inputs(table.yEst.to_numpy(), table.uEst, step) for step in range(n_past, len(table) - 1)]
-    weights, forecasts = np.linalg.lstsq(rows, table.yEst[n_past + 1 :])[0], []
-    for start in starts:
-        level = table.yVal.to_numpy().copy()
-        for step in range(start, start + AHEAD):
-            level[step + 1] = inputs(level, table.uVal, step) @ weights
-        forecasts.append(level[start + 1 : start + 1 + AHEAD])
-    return np.array(forecasts)
-
-
-def tanks(folder: Path, seed: int) -> dict[str, Any]:
-    """Learn from the first record, and forecast the second, from every tenth step on."""
-    table = pd.read_csv("cascaded_tanks.csv")
-    data = Demonstrations.from_table(table[["yEst", "uEst"]].assign(reward=0.0), "yEst", "uEst", "reward")
-    model = MBSAC.from_spaces(Box(0, 10, (1,)), Box(0, 10, (1,)), seed=seed).learn_offline(data, 0)
-    (level, pump), starts = (table[[name]].to_numpy() for name in ("yVal", "uVal")), range(40, len(table) - AHEAD, 10)
-    real = np.array([level[start + 1 : start + 1 + AHEAD, 0] for start in starts])
-    futures = np.array(
-        [model.simulate(level[at], pump[at : at + AHEAD], past=(level[:at], pump[:at])).observations[..., 0] for at in starts]
-    )
-    low, high = np.quantile(futures, [0.025, 0.975], axis=1)
-
-    def over_all_and_at_last(forecasts: np.ndarray) -> list[float]:
-        return [round(float(np.sqrt(np.square(forecasts - real)[:, first:].mean())), 3) for first in (0, -1)]
-
-    return {
-        "rms_errors": over_all_and_at_last(futures.mean(1)),
-        "of_linear_model": over_all_and_at_last(linear_forecasts(table, starts)),
-        "coverage": round(float(np.mean((low <= real) & (real <= high))), 3),
-        "history": model.policy.window[2:],
-    }
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, "logs/dead_time", baselines, offline, returns, figure, scratch, no_history, tanks)
+    run_parts(__doc__, "logs/dead_time", baselines, offline, returns, figure, scratch, no_history)
