@@ -127,11 +127,13 @@ class CompiledSAC(ExtOffPolicy):
         return Structure(critic, self.tau, target_entropy, learns), learner
 
     def _log_updates(self, loss_sums: Tensor, with_actor: list[bool]) -> None:
-        """Count them. Their losses stay on the device until the logs are written, so that nothing waits for it."""
+        """Count them. Their losses stay on a GPU until the logs are written, so that nothing waits for it."""
         self._n_updates += len(with_actor)
         self._unlogged = loss_sums, len(with_actor), sum(with_actor)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/compiled", int(self._update_runner().compiled))
+        if self.device.type == "cpu":
+            self._record_losses()
 
     def _record_losses(self) -> None:
         if self._unlogged is not None:

@@ -39,7 +39,8 @@ def test_no_second_warm_up_and_no_training_without_data(algorithm, with_buffer):
     np.testing.assert_array_equal(model.get_vec_normalize_env().obs_rms.mean, env.obs_rms.mean)
     model.action_space.sample = never_called
     assert differences(first, model) == []
-    assert bool(differences(first, model.learn(10))) == with_buffer
+    # A model-based policy keeps a copy of the normaliser's statistics, which move with every step.
+    assert bool(set(differences(first, model.learn(10))) - {"['policy']['outer']"}) == with_buffer
     assert differences(first, model.learn(30))
     cut = first.num_timesteps - 1 if with_buffer else 9
     assert model.replay_buffer.dones[cut] == model.replay_buffer.timeouts[cut] == 1

@@ -12,7 +12,7 @@ from unittest.mock import MagicMock
 import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ext.experiments import runners
+from sb3_ext.experiments import jobs, runners
 from tests.experiments.test_sweep import SWEEP, model, write
 from tests.support import differences, python, sb3_ext
 
@@ -118,6 +118,7 @@ def test_each_job_reserves_what_it_uses_and_sees_no_other_gpu(monkeypatch):
     ray.remote()().options = options
     monkeypatch.setitem(sys.modules, "ray", ray)
     monkeypatch.setattr(subprocess, "Popen", popen)
+    monkeypatch.setattr(jobs, "code_in_use", lambda: {"version": "0", "commit": "0"})
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     with pytest.warns(UserWarning, match=r"need 1 CPU\(s\) and 1 GPU") as caught:

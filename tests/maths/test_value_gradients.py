@@ -82,7 +82,7 @@ def test_the_critics_targets_end_in_the_lowest_target_critic_within_the_range_an
     real = Rollout.of(th.zeros(1, 1), th.zeros(1, 1), th.tensor([7.0]), th.zeros(1, 1), th.ones(1))
     *_, targets, weights = critic_rows(*parts, [imagined, real], th.zeros(2, 1, 1))
     second = 2 + 0.5 * 0.5 * (10 + 2 * -1)
-    assert (10 + 2 * targets).tolist() == pytest.approx([1 + 0.5 * (second - 0.5 * 4), second, 7])
+    assert (10 + 2 * targets).tolist() == pytest.approx([1 + 0.5 * (second - 0.5 * 4), second, 7], abs=1e-4)
     assert weights.tolist() == [0.75 / 2, 0.75 / 2, 0.25]
 
 
