@@ -11,8 +11,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.logger import HumanOutputFormat, Logger, TensorBoardOutputFormat, configure
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_ext.checkpoint.plain import capture_generators, is_plain, restore_generators
+from sb3_ext.checkpoint.plain import capture_generators, has_protocol, is_plain, restore_generators
 from sb3_ext.common.spaces import map_parts
 
 
@@ -60,8 +61,9 @@ def loose_tensors(model: BaseAlgorithm) -> dict[str, list[th.Tensor]]:
             return [tensor for part in value for tensor in leaves(part)]
         return [value] if isinstance(value, th.Tensor) else []
 
-    # What an algorithm leaves out of its file, it either builds anew or hands over in ``get_checkpoint_state``.
-    left_out = model._excluded_save_params() if hasattr(model, "get_checkpoint_state") else []
+    # What one of our off-policy agents leaves out of its file, it builds anew or hands over in ``get_checkpoint_state``.
+    hands_over = isinstance(model, OffPolicyAlgorithm) and has_protocol(model)
+    left_out = model._excluded_save_params() if hands_over else []
     return {name: tensors for name, value in vars(model).items() if name not in left_out and (tensors := leaves(value))}
 
 

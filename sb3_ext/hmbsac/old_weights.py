@@ -20,7 +20,7 @@ from sb3_ext.world.steps import Steps
 # Today's range of values spans so many deviations of an old critic's output, on each side.
 VALUE_SPREADS = 5.0
 # The reward and the endings are learned from the old model's answers to so many rounds of actions, in so many steps.
-N_ROUNDS, N_STEPS, RATE = 4, 400, 1e-2
+N_ROUNDS, N_STEPS, RATE = 4, 800, 1e-2
 
 
 def policy_kwargs(saved: Mapping[str, Any]) -> dict[str, Any]:
