@@ -1,6 +1,7 @@
 """Measure MPC on five plants, from their logs, against linear MPC on the same logs or MPC on the true equations.
 
-    python scripts/mpc.py --seed 34 column building neutralizer heater reactor ablations forecasts returns actor figure pendulum cartpole speed
+    python scripts/mpc.py --seed 34 column building neutralizer heater reactor
+    python scripts/mpc.py --seed 34 ablations forecasts returns actor figure pendulum cartpole speed
 
 Each part prints one line of JSON. A plant's model is fitted once, and kept in the folder. The seed is that of the logs.
 ``tanks`` needs the cascaded tanks benchmark (Schoukens and Noël, nonlinearbenchmark.org) as cascaded_tanks.csv in the

@@ -163,7 +163,7 @@ class Forecaster:
 
     def _doubts(self) -> list[str]:
         world, doubts = self.world, []
-        n_needed = STEPS_PER_INPUT * int(world.units().causes.sum()) // (1 if world.dynamics.share > 0 else 5)
+        n_needed = STEPS_PER_INPUT * max(int(world.units().causes.sum()) // (1 if world.dynamics.share > 0 else 5), 2)
         if world.n_fitted_on < n_needed:
             doubts.append(f"The model has learned from {world.n_fitted_on} steps, and one of its size needs {n_needed}.")
         if (world.action_spread.square() <= LEAST_FREEDOM * world.input_scaler.variance[world.window.size :] + 1e-10).any():
