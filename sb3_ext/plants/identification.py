@@ -227,16 +227,25 @@ def find_roles(data: Sequences, window: Window, declared: Tensor) -> Roles:
     steps, n = data.newest(MAX_ROWS).steps, window.obs_size
     changes = (steps.next_obs - steps.obs)[:, :n]
     is_held = (changes == 0).float().mean(0) >= HELD_SHARE
-    is_exogenous, is_cause = declared.clone(), th.ones_like(declared)
+    is_exogenous = declared.clone()
     for column in (is_held & ~declared).nonzero().flatten().tolist():
         is_exogenous[column] = is_redrawn(data.steps, column)
     doubted = is_exogenous & (steps.obs[:, :n] != steps.obs[0, :n]).any(0)
     if is_exogenous.all() or not doubted.any() or len(changes) < MIN_ROWS:
-        return Roles(is_exogenous, is_cause, is_held)
+        return Roles(is_exogenous, th.ones_like(declared), is_held)
 
-    # With too short a past, a setpoint seems to act on the plant, since it tells of earlier actions and of the load.
+    is_cause = _causes(data, window, is_exogenous, doubted)
+    # With a short past, a setpoint seems to act on the plant, since it tells of earlier actions and of the load. A long one
+    # would make up for a slow disturbance too, so it only judges the columns that jump.
     lag = min(_affordable(data, window)[-1], SUMMED)
-    window = Window(*window[:2], max(window.n_changes, lag), max(window.n_actions, lag))
+    if (is_cause & doubted & is_held).any() and lag > min(window[2:]):
+        longer = Window(*window[:2], max(window.n_changes, lag), max(window.n_actions, lag))
+        is_cause &= _causes(data, longer, is_exogenous, doubted) | ~is_held
+    return Roles(is_exogenous, is_cause, is_held)
+
+
+def _causes(data: Sequences, window: Window, is_exogenous: Tensor, doubted: Tensor) -> Tensor:
+    n, is_cause = window.obs_size, th.ones_like(doubted)
     steps = _refilled(data, window).steps
     steps = steps.take(window.is_filled(steps.obs))
     inputs, targets = (
@@ -244,7 +253,7 @@ def find_roles(data: Sequences, window: Window, declared: Tensor) -> Roles:
         (steps.next_obs - steps.obs)[:, :n][:, ~is_exogenous],
     )
     # The observation that each input stems from, or -1.
-    sources = th.arange(n, device=declared.device).float()
+    sources = th.arange(n, device=doubted.device).float()
     sources = F.pad(window.spread(sources, sources, -1.0, -1.0), (0, window.action_size), value=-1.0).long()
 
     def errors(causes: Tensor) -> Tensor:
@@ -255,9 +264,9 @@ def find_roles(data: Sequences, window: Window, declared: Tensor) -> Roles:
     # Three regressions, however many columns are in doubt.
     best = errors(is_cause)
     if _is_as_good(errors(~doubted), best):
-        return Roles(is_exogenous, ~doubted, is_held)
+        return ~doubted
     is_needed = ~doubted | (is_significant(inputs, targets) & (sources == th.arange(n, device=sources.device)[:, None])).any(1)
-    return Roles(is_exogenous, is_needed if _is_as_good(errors(is_needed), best) else is_cause, is_held)
+    return is_needed if _is_as_good(errors(is_needed), best) else is_cause
 
 
 def is_significant(inputs: Tensor, targets: Tensor) -> Tensor:
