@@ -20,7 +20,7 @@ from sb3_ext.world.steps import Steps
 # Today's range of values spans so many deviations of an old critic's output, on each side.
 VALUE_SPREADS = 5.0
 # The reward and the endings are learned from the old model's answers to so many rounds of actions, in so many steps.
-N_ROUNDS, N_STEPS, RATE = 4, 800, 1e-2
+N_ROUNDS, N_STEPS, RATE = 4, 400, 1e-2
 
 
 def policy_kwargs(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,11 +106,12 @@ def _old_steps(
         saved.get(f"reward_code.{name}") for name in ("high", "width", "low", "high")
     ]
     error = saved["errors"][th.randint(len(saved["errors"]), reward.shape), -1] if "errors" in saved else 0
-    if code[0] is None:
-        reward = reward + error
-    else:
+    # Before format 3, an error was one of the reward's code.
+    of_code, of_reward = (0, error) if "reward_code" in saved else (error, 0)
+    reward = reward + of_code
+    if code[0] is not None:
         reward = (code[0] + code[1] * reward.sinh()).clamp(code[2], code[3])
-        reward = (reward + error * th.hypot(code[1], reward - code[0])).clamp(code[2], code[3])
+        reward = (reward + of_reward * th.hypot(code[1], reward - code[0])).clamp(code[2], code[3])
     next_obs = state[:, :n] + units.change_mean + units.change_std * change[:, :n]
     next_state = th.where(is_remembered[:, None], state, window.shift(state, action, next_obs))
     classifier = _part(saved, "endings") or _part(saved, "termination")
