@@ -199,19 +199,13 @@ class Forecaster:
             self.frame, self.world.predictor(), state=starts, plan=lambda i, _: actions[i], n_steps=len(actions), **luck
         )[0]
 
-    def outcomes(
-        self, states: Tensor, actions: Tensor, uniform: Tensor | None = None, is_worst: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """(steps, particles) rewards, and (steps + 1, particles) whether each state comes before a termination.
-
-        :param is_worst: Let a learned reward fall below any that the data showed.
-        """
+    def outcomes(self, states: Tensor, actions: Tensor, uniform: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """(steps, particles) rewards, and (steps + 1, particles) whether each state comes before a termination."""
         uniform = th.rand(actions.shape[:2], generator=self.generator) if uniform is None else uniform
         world, rules, steps = self.world, self.task.rules, _flat(states, actions)
         reward, ended = judge(eagerly, self.frame, world.outcomes(), rules, steps, uniform.flatten().to(states))
         if rules.reward_fn is None:
-            low, high = world.reward_range
-            reward = th.where(ended > 0, reward, reward.clamp(None if is_worst else low, high))
+            reward = th.where(ended > 0, reward, reward.clamp(*world.reward_range))
         return reward.view_as(uniform), reach_chances(1 - ended.detach().view_as(uniform))
 
     @th.no_grad()
@@ -249,7 +243,7 @@ class Forecaster:
         luck = self._luck(starts, n_steps, first, th.ones_like(self.widening))
         uniform = th.rand(n_steps, len(starts), generator=self.generator)
 
-        def run(etas: Tensor, is_worst: bool = False) -> tuple[list[Tensor], Tensor, Tensor]:
+        def run(etas: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
             push, plan = etas.requires_grad_() * (beta * world.temperature * self.widening), make_plan(len(starts))
             path = unroll(
                 self.frame,
@@ -261,7 +255,7 @@ class Forecaster:
                 push=push,
                 **luck,
             )
-            rewards, reach = self.outcomes(*path, uniform, is_worst)
+            rewards, reach = self.outcomes(*path, uniform)
             returns = discounts @ (rewards * reach[:-1])
             slopes = th.autograd.grad(returns.sum(), etas, materialize_grads=True)[0]
             return [part.detach() for part in (*path, reach, rewards)], returns.detach(), slopes.nan_to_num(0.0)
@@ -275,7 +269,7 @@ class Forecaster:
         for direction in (-1, 1):
             best, slopes = direction * plain, first_slopes
             for _ in range(N_ETA_ROUNDS):
-                _, returns, slopes = run(direction * slopes.sign(), direction < 0)
+                _, returns, slopes = run(direction * slopes.sign())
                 best = th.maximum(best, direction * returns)
             bounds.append(direction * (best + unknown[direction]))
         return bounds[0], plain, bounds[1], (novelty > 0).float().mean(0), broken, first
