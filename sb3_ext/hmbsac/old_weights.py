@@ -106,11 +106,12 @@ def _old_steps(
         saved.get(f"reward_code.{name}") for name in ("high", "width", "low", "high")
     ]
     error = saved["errors"][th.randint(len(saved["errors"]), reward.shape), -1] if "errors" in saved else 0
-    if code[0] is None:
-        reward = reward + error
-    else:
+    # Before format 3, an error was one of the reward's code.
+    of_code, of_reward = (0, error) if "reward_code" in saved else (error, 0)
+    reward = reward + of_code
+    if code[0] is not None:
         reward = (code[0] + code[1] * reward.sinh()).clamp(code[2], code[3])
-        reward = (reward + error * th.hypot(code[1], reward - code[0])).clamp(code[2], code[3])
+        reward = (reward + of_reward * th.hypot(code[1], reward - code[0])).clamp(code[2], code[3])
     next_obs = state[:, :n] + units.change_mean + units.change_std * change[:, :n]
     next_state = th.where(is_remembered[:, None], state, window.shift(state, action, next_obs))
     classifier = _part(saved, "endings") or _part(saved, "termination")
