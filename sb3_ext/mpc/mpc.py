@@ -22,6 +22,7 @@ from sb3_ext.plants.algorithm import ModelBased
 from sb3_ext.plants.planner import Planner, Situation
 from sb3_ext.plants.replay import Sequences
 from sb3_ext.world import training
+from sb3_ext.world.ensemble import Ensemble
 
 Future = np.ndarray | Mapping[int | str, np.ndarray] | None
 # What is carried from step to step, for each environment: the last state, the estimate of the load, and the plan.
@@ -104,7 +105,8 @@ class MPC(ModelBased):
             require_between(name, getattr(self, name), 1, MAX_HORIZON)
 
     def _setup_lr_schedule(self) -> None:
-        self.lr_schedule = FloatSchedule(make_schedule(self.learning_rate or 0.0, "learning_rate"))
+        rate = Ensemble.default_learning_rate if self.learning_rate is None else self.learning_rate
+        self.lr_schedule = FloatSchedule(make_schedule(rate, "learning_rate"))
 
     def check_export(self) -> None:
         """``export_onnx`` calls this."""

@@ -265,13 +265,15 @@ class Forecaster:
         # Outside the data, a step may earn anything that the data showed, and less the further out it is.
         (low, high), excess = world.reward_range, (2 * novelty).expm1()
         unknown = {-1: discounts @ excess * (high - low), 1: discounts @ (excess.clamp(max=1) * (high - rewards).clamp(min=0))}
-        bounds = []
+        # A learned reward may be off by its usual error on every step.
+        error = world.usual_error[-1].nan_to_num(posinf=0.0) * self.frame.units.reward_std
+        slack, bounds = discounts.sum() * error * (self.task.rules.reward_fn is None), []
         for direction in (-1, 1):
             best, slopes = direction * plain, first_slopes
             for _ in range(N_ETA_ROUNDS):
                 _, returns, slopes = run(direction * slopes.sign())
                 best = th.maximum(best, direction * returns)
-            bounds.append(direction * (best + unknown[direction]))
+            bounds.append(direction * (best + unknown[direction] + slack))
         return bounds[0], plain, bounds[1], (novelty > 0).float().mean(0), broken, first
 
     def estimate_return(
