@@ -8,7 +8,7 @@ default:
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 1000
-  horizon: 24
+  horizon: 40
 
 CartPole-v1:
   policy: MlpPolicy

@@ -327,19 +327,19 @@ def figure(folder: Path, seed: int) -> dict[str, Any]:
     return {"file": str(folder / "mpc_plan.png")}
 
 
-def from_scratch(task: str, seed: int, n_episodes: int) -> dict[str, Any]:
+def from_scratch(task: str, horizon: int, seed: int, n_episodes: int) -> dict[str, Any]:
     """As the Zoo's entry has it."""
-    model = MPC("MlpPolicy", task, horizon=24, seed=seed).learn(1000)
+    model = MPC("MlpPolicy", task, horizon=horizon, seed=seed).learn(1000)
     scores = evaluate_policy(model, make_vec_env(task, seed=seed + 1000), n_episodes, return_episode_rewards=True)[0]
     return {"returns": np.round(scores).tolist(), "mean": round(float(np.mean(scores)), 1)}
 
 
 def pendulum(folder: Path, seed: int) -> dict[str, Any]:
-    return from_scratch("Pendulum-v1", seed, 5)
+    return from_scratch("Pendulum-v1", 40, seed, 5)
 
 
 def cartpole(folder: Path, seed: int) -> dict[str, Any]:
-    return from_scratch("CartPole-v1", seed, 2)
+    return from_scratch("CartPole-v1", 24, seed, 2)
 
 
 def speed(folder: Path, seed: int) -> dict[str, Any]:
