@@ -1,5 +1,5 @@
 """What ``sb3-ext inspect`` shows of MBSAC and HMBSAC."""
 
-from sb3_ext.plants.views import figures
+from sb3_ext.plants import views
 
-__all__ = ["figures"]
+figures = views.figures
