@@ -91,8 +91,9 @@ def export_onnx(
     # Tracing leaves its stand-ins for tensors in the policy's distributions, so it gets a copy of its own.
     graph = _trace(Deployed(copy.deepcopy(policy), inputs).eval())
     onnx.helper.set_model_props(graph, {"sb3_ext_format": str(EXPORT_FORMAT), "algorithm": type(model).__name__})
-    # A GPU rounds too coarsely to be compared with, and a model with a check of its own may have a shield.
-    predictor = model if model.device.type == "cpu" and not hasattr(model, "check_export") else policy
+    # A GPU rounds too coarsely to be compared with, and a model with limits predicts through its shield.
+    is_shielded = hasattr(model, "_has_limits") and model._has_limits()
+    predictor = model if model.device.type == "cpu" and not is_shielded else policy
     check(content := graph.SerializeToString(), Deployed(policy, inputs), predictor)
     with atomic_write(Path(path)) as file:
         file.write(content)
