@@ -58,6 +58,7 @@ def _sources(thing: Any) -> Iterator[Any]:
     """Where an argument may be described: in the class, its bases, or the stock class that it takes its arguments from."""
     yield from getattr(thing, "__mro__", [thing])
     if inspect.isclass(thing) and issubclass(thing, OffPolicyAlgorithm):
+        yield from [sb3_ext.MBSAC] * (thing is sb3_ext.MPC)
         yield from (SAC, DQN, *[sb3_ext.GAIL] * (thing is sb3_ext.DAC))
     elif inspect.isclass(thing) and issubclass(thing, BaseAlgorithm | BasePolicy):
         yield PPO if issubclass(thing, BaseAlgorithm) else ActorCriticPolicy
