@@ -13,6 +13,7 @@ from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, VecTransposeImage
 
 from sb3_ext.common.normalization import ObservationStatistics, require_statistics
+from sb3_ext.common.pipeline import env_layers
 from sb3_ext.common.spaces import parts
 from sb3_ext.export.inputs import random_observations
 
@@ -61,8 +62,8 @@ def _changes_observations(wrapper: VecEnvWrapper) -> bool:
 
 def check_wrappers(model: BaseAlgorithm) -> None:
     """The file stands in for ``VecNormalize`` and the order of channels, so nothing unknown may come after those."""
-    env, changing, n_normalizers = model.env, [], 0
-    while isinstance(env, VecEnvWrapper):
+    (*wrappers, base), changing, n_normalizers = env_layers(model.env), [], 0
+    for env in wrappers:
         if type(env) not in _KNOWN and _changes_observations(env):
             changing.append(type(env).__name__)
         n_normalizers += (normalizes := isinstance(env, VecNormalize) and env.norm_obs)
@@ -71,8 +72,7 @@ def check_wrappers(model: BaseAlgorithm) -> None:
                 f"This policy cannot be exported: the wrapper {changing[0] if changing else 'VecNormalize'} seems to change "
                 f"its observations after {type(env).__name__}. If it does not, load the model without an environment."
             )
-        env = env.venv
-    if env is not None and any(env.env_is_wrapped(gym.ObservationWrapper)):
+    if base is not None and any(base.env_is_wrapped(gym.ObservationWrapper)):
         changing.append("the environment's ObservationWrapper")
     if changing:
         warnings.warn(f"The file does not hold {changing[0]}. Give it observations as that wrapper does.", stacklevel=3)
@@ -83,10 +83,9 @@ def find_statistics(model: BaseAlgorithm, given: VecNormalize | str | Path | boo
     normalizer: Any = load_from_pkl(given) if isinstance(given, str | Path) else given
     if not (normalizer is None or normalizer is False or isinstance(normalizer, VecNormalize)):
         raise ValueError(f"vec_normalize must be a VecNormalize, its file or False, but holds a {type(normalizer).__name__}.")
-    env = model.env
-    while normalizer is None and isinstance(env, VecEnvWrapper):
-        normalizer, env = env if isinstance(env, VecNormalize) and env.norm_obs else None, env.venv
-    normalizer = model.get_vec_normalize_env() if normalizer is None else normalizer
+    if normalizer is None:
+        found = (layer for layer in env_layers(model.env) if isinstance(layer, VecNormalize) and layer.norm_obs)
+        normalizer = next(found, model.get_vec_normalize_env())
     # One that has filled its replay buffer here shows by its environment what it saw.
     is_trained_here = hasattr(model, "_logger") and (buffer := getattr(model, "replay_buffer", None)) and buffer.size() > 0
     require_statistics(vars(model), False if normalizer is None and is_trained_here else normalizer, ADVICE)

@@ -80,10 +80,8 @@ def weigh_network(task: Task, data: Sequences, is_held: Tensor, is_thorough: boo
     world.errors_ahead.copy_(th.stack([tried[share], linear]).sqrt().cummax(1).values)
     if share == 0:
         # A regression is too simple to need data of its own to be judged on.
-        steps, units = data.steps.take(data.has_outcome & world.window.is_filled(data.steps.obs)), world.units()
-        world.dynamics.before_fit(
-            units.scale(steps.obs, steps.action) * units.causes, units.scale_changes(steps.obs, steps.next_obs)
-        )
+        steps = data.steps.take(data.has_outcome & world.window.is_filled(data.steps.obs))
+        world.dynamics.before_fit(*world.units().scale_steps(steps))
     return {"network_share": share} | ({"error_vs_linear": left(tried[share], linear) ** 0.5} if is_thorough else {})
 
 

@@ -12,7 +12,7 @@ from sb3_ext.plants.replay import Replay, Sequences
 from sb3_ext.plants.task import Task
 from sb3_ext.world import losses
 from sb3_ext.world.history import Window
-from sb3_ext.world.model import N_VISITED, WorldModel
+from sb3_ext.world.model import N_VISITED
 from sb3_ext.world.steps import Steps
 
 # The history and the columns' roles are judged again whenever the data has grown by this factor.
@@ -155,7 +155,7 @@ class Reviewer(Part):
         regressed = everything.take(taught[losses.spaced(len(taught), MAX_REGRESSION)])
         if missing > 0:
             world.recentre(regressed)
-        world.dynamics.before_fit(*_scaled(world, regressed))
+        world.dynamics.before_fit(*world.units().scale_steps(regressed))
         held = (is_held & (data.has_outcome | ~data.has_outcome[is_held].any())).nonzero().flatten()
         return Lesson(data, data.steps.take(held[losses.spaced(len(held), N_VISITED)]), missing)
 
@@ -163,7 +163,7 @@ class Reviewer(Part):
     def measure(self, task: Task, replay: Replay, lesson: Lesson, calibrate: bool) -> dict[str, float]:
         """Keep what rollouts, limits and the watch for drift need to know of the model's errors. Returns figures to log."""
         world, (data, holdout, missing), units = task.world, lesson, task.world.units()
-        world.dynamics.after_fit(*_scaled(world, holdout))
+        world.dynamics.after_fit(*units.scale_steps(holdout))
         predicted, errors = world.assess(holdout)
         sample = data.steps.take(th.randint(len(data.rows), (N_VISITED,)))
         n_kept = round(missing * N_VISITED)
@@ -199,8 +199,3 @@ class Reviewer(Part):
             "calibration": float(losses.calibration_score(z_scores / world.temperature)),
             "temperature": float(world.temperature),
         }
-
-
-def _scaled(world: WorldModel, steps: Transitions) -> tuple[th.Tensor, th.Tensor]:
-    units = world.units()
-    return units.scale(steps.obs, steps.action) * units.causes, units.scale_changes(steps.obs, steps.next_obs)

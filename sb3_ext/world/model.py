@@ -56,6 +56,10 @@ class Units(NamedTuple):
         n, moves = len(self.change_std), self.change_std > 0
         return (next_state[:, :n] - state[:, :n] - self.change_mean) * th.where(moves, 1 / self.change_std, 0.0)
 
+    def scale_steps(self, steps: Transitions) -> tuple[Tensor, Tensor]:
+        """The inputs and the targets of the dynamics."""
+        return self.scale(steps.obs, steps.action) * self.causes, self.scale_changes(steps.obs, steps.next_obs)
+
 
 class Outcomes(NamedTuple):
     """The networks of the reward and of the endings, as pure functions."""

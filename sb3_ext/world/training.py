@@ -61,7 +61,7 @@ def learning_rates(world: WorldModel, given: float | None) -> list[float]:
 
 def _step_dynamics(trainer: Trainer, units: Units, rows: Tensor, rate: Tensor) -> Tensor:
     batch, teaches = trainer.steps.take(trainer.window, rows.flatten())
-    inputs, targets = units.scale(batch.obs, batch.action) * units.causes, units.scale_changes(batch.obs, batch.next_obs)
+    inputs, targets = units.scale_steps(batch)
     parts = [part.unflatten(0, trainer.shape) for part in (inputs, targets, teaches[:, :1] * (units.change_std > 0))]
 
     def loss(weights: list[Tensor]) -> tuple[Tensor, Tensor]:
