@@ -14,7 +14,7 @@ from sb3_ext._registry import ALGORITHMS
 from sb3_ext.gail import cloning, gail
 from sb3_ext.gail.cloning import pretrain
 from sb3_ext.hmbsac import defaults
-from sb3_ext.plants.learning import ModelLearner
+from sb3_ext.world.fitting import Fit
 from scripts import site_pages
 from tests.algorithms import CONTRACTS
 from tests.support import ROOT, sb3_ext, zoo
@@ -40,8 +40,8 @@ def tiny_sizes(monkeypatch):
     offline, estimate = MBSAC.learn_offline, MBSAC.estimate_return
     monkeypatch.setattr(defaults, "updates_per_step", lambda *_: 0.2)
     monkeypatch.setattr(defaults, "CRITICS_HEAD_START", 2)
-    train_model = ModelLearner._train_model
-    monkeypatch.setattr(ModelLearner, "_train_model", lambda self, n_steps: train_model(self, min(n_steps, 5)))
+    run = Fit.run
+    monkeypatch.setattr(Fit, "run", lambda self, n_steps: run(self, min(n_steps, 5)))
 
     def shortly_offline(self, data=None, gradient_steps=0, **options):
         self.model_gradient_steps, self.gradient_steps, self.train_freq = 2, 1, 20

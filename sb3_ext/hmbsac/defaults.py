@@ -6,8 +6,6 @@ import math
 SCARCE, MOST_UPDATES = 1500, 10
 # What a step costs, in deviations of the reward, where the members disagree e times as much as on the data.
 PESSIMISM = 1.0
-# The share of the predicted noise that imagined steps get. Much of it is the model's error, and not the task's chance.
-NOISE_SHARE = 0.5
 # The entropy coefficient may have to cross orders of magnitude within a short run.
 ENT_COEF_SPEEDUP = 5.0
 # The most updates of cloning, and those that the critics then get before the actor is first changed.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sb3_ext.common.arguments import require_between
 from sb3_ext.common.schedules import ScheduleLike
-from sb3_ext.hmbsac.explorer import Novelty, Turns
+from sb3_ext.hmbsac.explorer import MEAN_PAY, Novelty, Turns, features
 from sb3_ext.hmbsac.learner import Inputs, State
 from sb3_ext.hmbsac.mbsac import MBSAC
 from sb3_ext.hmbsac.policies import HMBSACPolicy
@@ -34,7 +34,7 @@ class HMBSAC(MBSAC):
 
     :param beta: How far η reaches, in epistemic standard deviations, or its schedule. Where there are limits, it is 0.
     :param novelty_coef: What a unit of novelty pays, in deviations of the reward. With "auto", the mean imagined step
-        earns one.
+        earns three.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": HMBSACPolicy, "MultiInputPolicy": HMBSACPolicy}
@@ -75,7 +75,9 @@ class HMBSAC(MBSAC):
 
     def _fit(self, is_long: bool = False, trains: bool = True) -> Sequences:
         data, world = super()._fit(is_long, trains), self.world_model
-        if self._turns.review(float(world.good_reward), float(world.units().reward_std), self._ledger.n_seen):
+        recent = data.newest(len(data.rows) // 10 + 1).steps.reward.clamp(*world.reward_range)
+        levels = [float(recent.mean()), float(world.good_reward)]
+        if self._turns.review(levels, float(world.units().reward_std), self._ledger.n_seen):
             self.policy.explorer.start_as(self.policy)
             self.explorer_optimizer.state.clear()
         self.logger.record("explorer/is_called", int(self._explores()), "stdout")
@@ -93,9 +95,9 @@ class HMBSAC(MBSAC):
         actor, critic, ent_coef, eta = (adam_state(self.explorer_optimizer, group) for group in range(4))
         # η would steer imagined states clear of a limit that the real ones break.
         beta = 0.0 if self._has_limits() else self._now("beta")
-        known = Coverage.of(units.scale_states(world.visited) * units.causes[: world.window.size])
         is_relative = self.novelty_coef == "auto"
-        novelty = Novelty(known, units.reward_std * (1.0 if is_relative else float(self.novelty_coef)), is_relative)
+        pay = units.reward_std * (MEAN_PAY if is_relative else float(self.novelty_coef))
+        novelty = Novelty(Coverage.of(features(units, world.visited)), pay, is_relative)
         state = state._replace(
             learner=Learner(actor, critic, ent_coef, explorer.critic_target.detached(), explorer.values),
             average=[],

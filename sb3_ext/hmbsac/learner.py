@@ -106,7 +106,7 @@ class Inputs(NamedTuple):
     going_on: Tensor
     starts: Tensor
     start_share: Tensor
-    noise_share: Tensor
+    has_noise: Tensor
     beta: Tensor
     paces: Tensor
     model_rates: Tensor
@@ -216,7 +216,9 @@ def _learn(run: Run, state: State, given: Inputs, batches: Tensor, uniform: Tens
         run(train_step, trainer, given.frame.units, given.model_rates, batches) if state.trains_model else 0 * given.beta
     )
     start, goes_on, places, outside, real = run(_begin, trainer.steps, state.chains, given, state.length, uniform)
-    predictor, courses = trainer.predictor.trusted(), (start, noise[3:], given.noise_share * shocks, outside)
+    # An unknown part of the predicted noise is the model's error, and not the task's chance. Each row takes another share.
+    shares = th.linspace(0, 1, len(start), device=start.device)[:, None]
+    predictor, courses = trainer.predictor.trusted(), (start, noise[3:], given.has_noise * shares * shocks, outside)
 
     def imagined(leaves: list[Tensor]) -> list[Rollout]:
         rollouts = [_roll_out(run, state, given, predictor, leaves, *courses), real] if state.length > 0 else [real]

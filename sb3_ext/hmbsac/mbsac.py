@@ -127,7 +127,7 @@ class MBSAC(ModelBased, CompiledSAC):
         model_kwargs: dict[str, Any] | None = None,
         model_learning_rate: ScheduleLike | None = None,
         model_train_freq: int | None = None,
-        model_gradient_steps: int = 200,
+        model_gradient_steps: int | None = None,
         model_batch_size: int | None = None,
         holdout_ratio: float = 0.1,
         calibrate: bool = False,
@@ -230,8 +230,8 @@ class MBSAC(ModelBased, CompiledSAC):
         return super()._updates_ahead() if is_given else defaults.updates_ahead(self._n_known(), n_more)
 
     def _model_pace(self) -> float:
-        n_steps = self.n_envs * self.train_freq.frequency  # type: ignore[union-attr]
-        return defaults.model_pace(self._updates_due(n_steps) / n_steps * self._fit_interval(), self.model_gradient_steps)
+        n_steps, n_new = self.n_envs * self.train_freq.frequency, self._fit_interval()  # type: ignore[union-attr]
+        return defaults.model_pace(self._updates_due(n_steps) / n_steps * n_new, self._steps_of_fit(n_new))
 
     def _least_updates_to_compile(self) -> float:
         # An update along a rollout gains about three times as much as SAC's.
@@ -309,7 +309,7 @@ class MBSAC(ModelBased, CompiledSAC):
         rate = by_rule if self.lr_schedule is self._schedule_by_rule else self.lr_schedule(self._current_progress_remaining)
         self._set_learning_rate(rate)
         self._follow_normalizer()
-        (trainer, model_rates), frame, normalizer = self._trainer(), task.frame(), self._vec_normalize_env
+        fit, frame, normalizer = self._model_fit(), task.frame(), self._vec_normalize_env
         # A learned entropy coefficient has no unit. A fixed one is in that of the reward, as in SAC.
         unit = (
             math.sqrt(normalizer.ret_rms.var + normalizer.epsilon)
@@ -318,8 +318,8 @@ class MBSAC(ModelBased, CompiledSAC):
         )
         has_noise = world.dynamics.has_noise and self.aleatoric_noise is not False
         numbers = rate, defaults.ENT_COEF_SPEEDUP * rate, self.gamma, unit, self._now("real_ratio")
-        shares = self.start_state_ratio * (self.start_state_fn is not None), defaults.NOISE_SHARE * has_noise, 0.0
-        model_rates = [each * self._model_pace() for each in model_rates]
+        shares = self.start_state_ratio * (self.start_state_fn is not None), has_noise, 0.0
+        model_rates = [each * self._model_pace() for each in fit.rates]
         tensors = world.visited.new_tensor([*numbers, *shares, *defaults.paces(self._n_updates), *model_rates])
         setting = Setting(*tensors[:5])._replace(**{"ent_unit": frame.units.reward_std} if structure.learn_ent_coef else {})
         # The space's bounds, and three deviations beyond what was seen.
@@ -342,7 +342,7 @@ class MBSAC(ModelBased, CompiledSAC):
             *tensors[8:].chunk(2),
         )
         parts = structure._replace(horizon=horizon), learner._replace(values=policy.values), policy.average_actor.detached()
-        return State(*parts, None, self._rollouts("agent", batch_size), trainer, length, trains_model, True), inputs
+        return State(*parts, None, self._rollouts("agent", batch_size), fit.trainer, length, trains_model, True), inputs
 
     def _rollouts(self, whose: str, batch_size: int) -> Chains:
         n = max(self.n_rollouts, batch_size)

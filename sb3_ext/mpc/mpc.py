@@ -85,7 +85,7 @@ class MPC(ModelBased):
         model_type: Literal["heteroscedastic", "homoscedastic", "deterministic", "gp"] = "heteroscedastic",
         model_kwargs: dict[str, Any] | None = None,
         model_train_freq: int | None = None,
-        model_gradient_steps: int = 200,
+        model_gradient_steps: int | None = None,
         holdout_ratio: float = 0.1,
         calibrate: bool = False,
         stats_window_size: int = 100,
@@ -121,14 +121,9 @@ class MPC(ModelBased):
         self.logger.record("train/learning_rate", training.learning_rates(self.world_model, rate)[0], "stdout")
 
     def _train_offline(self, gradient_steps: int, at_once: int) -> Iterator[int]:
-        """A short fit shows whether the networks have anything to learn, and only then a long one follows."""
-        for is_long in (False, True):
-            data = self._fit(is_long)
-            self._n_updates += 1
-            yield 1
-            if self.world_model.dynamics.share == 0 and self.reward_fn is not None and not data.steps.terminated.any():
-                self.logger.info(accuracy.report(self._task()))
-                break
+        self._fit(is_long=True)
+        self._n_updates += 1
+        yield 1
 
     def _fit(self, is_long: bool = False, trains: bool = True) -> Sequences:
         self._known_task = None
@@ -203,9 +198,8 @@ class MPC(ModelBased):
         """
         self._follow_normalizer()
         memory, state = (state[1:4], (state[0], *state[4:])) if state is not None and len(state) > 3 else ((), state)
-        if self._history_is_new and state is not None and state[0].shape[-1] != self.policy.initial_state(1)[0].shape[-1]:
-            state, episode_start = None, np.ones(1, bool)
-        if state is None and (self._history_is_new or (self.policy.window[2:] == (0, 1) and self.max_action_change is None)):
+        state, episode_start = self._carried(state, episode_start)
+        if state is None and self.policy.window[2:] == (0, 1) and self.max_action_change is None:
             episode_start = np.ones(1, bool)
 
         def propose(states: Tensor) -> Tensor:

@@ -70,7 +70,9 @@ def weigh_network(task: Task, data: Sequences, is_held: Tensor, is_thorough: boo
     def left(own: Tensor, linear: Tensor) -> float:
         return float((own.sum(0) / linear.sum(0))[is_judged].nanmean().nan_to_num(1.0))
 
-    if not is_thorough and (not world.dynamics.linear_part or left(errors(1.0, 1), errors(0.0, 1)) < PLAINLY_EARNED):
+    unexplained = left(errors(1.0, 1), errors(0.0, 1)) if world.dynamics.linear_part else 0.0
+    world.dynamics.due_lean.fill_(min(unexplained / PLAINLY_EARNED, 1))
+    if not is_thorough and unexplained < PLAINLY_EARNED:
         return {"network_share": float(world.dynamics.share.fill_(1.0))}
     tried = {share: errors(share) for share in (SHARES if world.dynamics.linear_part else [1.0])}
     linear = tried[min(tried)]

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -38,7 +39,7 @@ UPDATES_TO_KEEP_LIMITS = 200
 
 
 class ModelBased(ModelLearner):
-    """A subclass gives ``train`` and ``_propose``, and may extend ``_train_offline``."""
+    """A subclass gives ``train``, ``_train_offline`` and ``_propose``."""
 
     # Whether ``save`` adds the real steps, and whether the user's loop has begun since the model was last used otherwise.
     _saves_steps = _loop_is_ready = False
@@ -127,17 +128,22 @@ class ModelBased(ModelLearner):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As in SB3, through the shield if there are limits. ``policy.predict`` acts without it, as an exported file does."""
-        if self._history_is_new and self.policy.window.length > 0:
-            if state is not None and state[0].shape[-1] != self.policy.initial_state(1)[0].shape[-1]:
-                state = None
-            if state is None and not np.all(episode_start):
-                warnings.warn(
-                    "The agent has taken a history. Without its state, predict acts as if an episode began.", stacklevel=2
-                )
-                episode_start = np.ones(1, bool)
+        state, episode_start = self._carried(state, episode_start)
         if (watch := self._watch()) is None:
             return self.policy.predict(observation, state, episode_start, deterministic)
         return gate.predict(self._task(), watch, observation, state, episode_start, deterministic)
+
+    def _carried(self, state: Any, episode_start: np.ndarray | None) -> tuple[Any, np.ndarray | None]:
+        """A history that has appeared in mid-run must not end a run that knows nothing of it."""
+        if self._history_is_new and state is not None and state[0].shape[-1] != self.policy.initial_state(1)[0].shape[-1]:
+            state = None
+        if not (self._history_is_new and state is None and not np.all(episode_start)):
+            return state, episode_start
+        warnings.warn("The agent has taken a history. Without its state, predict acts as if an episode began.", stacklevel=3)
+        return None, np.ones(1, bool)
+
+    def _flat(self, obs: Batch) -> th.Tensor:
+        return self.policy.layout.flatten(take(obs, None), self.device)
 
     def start_state(self, obs: Batch, action: np.ndarray) -> tuple[np.ndarray, ...] | None:
         """The ``state`` of a plant at rest under this action, with which ``predict`` takes it over without a bump.
@@ -145,7 +151,7 @@ class ModelBased(ModelLearner):
         The exported file takes its first element. It is None for a policy without a history, which needs no state.
         """
         self._follow_normalizer()
-        flat = self.policy.layout.flatten(take(conform("obs", obs, self.observation_space), None), self.device)
+        flat = self._flat(conform("obs", obs, self.observation_space))
         state = self.policy.state_at_rest(flat, questions.checked_actions(self.policy, [action], "action"))
         return tuple(part.cpu().numpy() for part in state) or None
 
@@ -173,10 +179,9 @@ class ModelBased(ModelLearner):
             self._renew_replay_buffer()
         return self.replay_buffer
 
+    @abstractmethod
     def _train_offline(self, gradient_steps: int, at_once: int) -> Iterator[int]:
         """Learn from the steps that are held. It yields the number of updates after each round of about ``at_once``."""
-        self._fit(is_long=True)
-        yield 0
 
     def learn_offline(
         self: SelfModel,
@@ -254,11 +259,8 @@ class ModelBased(ModelLearner):
         if not self._loop_is_ready:
             self._start_loop()
         if last_action is not None:
-            flat, last = (
-                self.policy.layout.flatten(take(obs, None), self.device),
-                questions.checked_actions(self.policy, [last_action], "last_action"),
-            )
-            self._gate.take_over(self._task(), flat, last, (watch := self._watch()) and watch.backup_policy)
+            last = questions.checked_actions(self.policy, [last_action], "last_action")
+            self._gate.take_over(self._task(), self._flat(obs), last, (watch := self._watch()) and watch.backup_policy)
         with training_threads(self.policy):
             [action] = self.policy.to_actions(self._decide(take(obs, None), self.action_noise, deterministic))
         self._loop.acted_on, self._loop.may_skip = obs, False
@@ -282,14 +284,12 @@ class ModelBased(ModelLearner):
             self._start_loop()
         done, applied, buffer = step.terminated or step.truncated, self.policy.to_vectors(step.action[None]), self._buffer()
         if self._gate.state is None:
-            self._gate.see(self.policy, self.policy.layout.flatten(take(step.obs, None), self.device))
+            self._gate.see(self.policy, self._flat(step.obs))
         if not (own_loop.is_read(step.obs) and own_loop.is_read(step.next_obs)):
             self._reviewer.complain(
                 missing="A reading is NaN or infinite. The last action is held, and nothing is learned from it."
             )
-            self._gate.commit(
-                self.policy, applied, self.policy.layout.flatten(take(step.next_obs, None), self.device), np.array([done])
-            )
+            self._gate.commit(self.policy, applied, self._flat(step.next_obs), np.array([done]))
             return self.skip_step()
         if buffer.size() > 0 and not own_loop.same_observation(step.obs, take(buffer.next_observations, (buffer.pos - 1, 0))):
             # The plant has gone on while nobody was watching.

@@ -1,6 +1,5 @@
 """The base of the algorithms that learn a model of their task: its settings, its fits and the way of its actions."""
 
-import math
 import time
 import warnings
 from abc import abstractmethod
@@ -19,7 +18,7 @@ from sb3_ext.common.pipeline import ObservationPipeline
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.spaces import Batch
 from sb3_ext.offpolicy.base import ExtOffPolicy
-from sb3_ext.offpolicy.compiler import UpdateRunner, eagerly
+from sb3_ext.offpolicy.compiler import UpdateRunner
 from sb3_ext.offpolicy.observations import Normalizer
 from sb3_ext.plants import accuracy, drift, goals, review, validation
 from sb3_ext.plants.forecast import Record
@@ -31,6 +30,7 @@ from sb3_ext.plants.saved_functions import Missing
 from sb3_ext.plants.task import Task, user_function
 from sb3_ext.plants.terms import MoveCost
 from sb3_ext.world import training
+from sb3_ext.world.fitting import Fit, long_rounds
 from sb3_ext.world.history import Window
 from sb3_ext.world.imagine import Rules, Term
 from sb3_ext.world.model import WorldModel, default_width, ensemble_kwargs
@@ -49,15 +49,8 @@ PARTS: dict[str, Any] = {
 }
 # Where there are limits, the model is fitted during the warm-up too, from this many steps on.
 LEAST_DATA_TO_GUARD = 50
-# The share of its learning rate at which a fit ends.
-FINAL_RATE = 0.05
 # The figures of a fit that are printed. The others only go to files.
 PRINTED = ("error_vs_no_change", "reward_error")
-
-
-def _train_step(state: tuple, inputs: tuple) -> Tensor:
-    run, trainer = state
-    return (run if trainer.is_traceable else eagerly)(training.train_step, trainer, *inputs, training.draw_batches(trainer))
 
 
 class ModelLearner(ExtOffPolicy):
@@ -72,7 +65,7 @@ class ModelLearner(ExtOffPolicy):
     model_kwargs: dict[str, Any]
     model_learning_rate: ScheduleLike | None
     model_train_freq: int | None
-    model_gradient_steps: int
+    model_gradient_steps: int | None
     model_batch_size: int
     holdout_ratio: float
     calibrate: bool
@@ -253,6 +246,9 @@ class ModelLearner(ExtOffPolicy):
         replay = self._replay()
         return min(self.model_train_freq or review.steps_between_fits(self._task_size(), len(replay)), replay.capacity)
 
+    def _steps_of_fit(self, n_new: int) -> int:
+        return self.model_gradient_steps or review.steps_of_fit(n_new, len(self._replay()))
+
     def _fit_is_due(self) -> bool:
         is_due = self._steps is None or self._reviewer.is_outdated or self._ledger.n_new >= self._fit_interval()
         return is_due and len(self._replay()) >= 2
@@ -279,12 +275,11 @@ class ModelLearner(ExtOffPolicy):
         if self._steps is None or len(self._steps.table) != capacity:
             self._steps = Steps.empty(self.policy.window, capacity, self.device)
         lesson = reviewer.prepare(task, replay, self._regimes, data, self._steps, self.holdout_ratio, self._is_trained())
-        n_steps = (
-            self.model_gradient_steps * review.long_fit(len(replay))
-            if is_long
-            else self.model_gradient_steps - round(reviewer.n_trained)
-        )
-        self._train_model(n_steps * trains)
+        if trains and is_long:
+            rounds = long_rounds(len(replay), task.rules.reward_fn is None or bool(data.steps.terminated.any()))
+            self._model_fit().run_rounds([self._steps_of_fit(len(replay)) * each for each in rounds], lesson.holdout)
+        elif trains and (n_steps := self._steps_of_fit(self._ledger.n_new) - round(reviewer.n_trained)) > 0:
+            self._model_fit().run(n_steps)
         if lesson.missing == 0:
             is_held = lesson.data.is_held_out(self.holdout_ratio)
             figures |= accuracy.weigh_network(task, lesson.data, is_held, is_long or self._plans)
@@ -316,28 +311,14 @@ class ModelLearner(ExtOffPolicy):
         self._widen(window)
         return True
 
-    def _trainer(self) -> tuple[training.Trainer, list[float]]:
-        """With the model's learning rates."""
+    def _model_fit(self) -> Fit:
         assert self._steps is not None
-        if not self.world_model.dynamics.is_traceable:
-            self._model_runner().graphs.give_up("a Gaussian process reads values back")
-        rates = training.learning_rates(
-            self.world_model, None if self.model_learning_rate is None else self._now("model_learning_rate")
-        )
-        return training.make_trainer(
-            self.world_model, self.model_optimizer, self._steps, self.model_batch_size, self._bfloat16
-        ), rates
-
-    def _train_model(self, n_steps: int) -> None:
-        """At a falling rate. Early stopping would judge by a holdout that hardly knows the newest states."""
-        if n_steps <= 0:
-            return
-        runner, (trainer, rates) = self._model_runner(), self._trainer()
-        first = self.world_model.visited.new_tensor(rates)
-        step = runner.graphs.bind("fit", _train_step, (runner, trainer), (self.world_model.units(), first))
-        for index in range(n_steps):
-            th.mul(first, FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * index / n_steps)) / 2, out=step.inputs[-1])
-            step()
+        world, runner = self.world_model, self._model_runner()
+        if not world.dynamics.is_traceable:
+            runner.graphs.give_up("a Gaussian process reads values back")
+        trainer = training.make_trainer(world, self.model_optimizer, self._steps, self.model_batch_size, self._bfloat16)
+        rate = None if self.model_learning_rate is None else self._now("model_learning_rate")
+        return Fit(world, runner, trainer, training.learning_rates(world, rate))
 
     # Real steps
 

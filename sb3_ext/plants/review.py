@@ -19,6 +19,7 @@ from sb3_ext.world.steps import Steps
 GROWTH = 1.5
 # The most steps that the linear part is fitted on.
 MAX_REGRESSION = 10_000
+FIT_STEPS = 200
 # A tenth of the steps count as recent, within these bounds.
 LEAST_RECENT, MOST_RECENT = 25, 500
 
@@ -33,9 +34,9 @@ def steps_between_fits(size: int, n_steps: int) -> int:
     return min(max(n_steps // 10, 25), min(max(size**2, 50), 250))
 
 
-def long_fit(n_steps: int) -> int:
-    """A fit on logs is as long as this many ordinary ones, since no others follow."""
-    return min(max(round(n_steps / 200), 1), 50)
+def steps_of_fit(n_new: int, n_steps: int) -> int:
+    """The gradient steps that new steps are worth: a whole fit's if they are a tenth of the data."""
+    return round(FIT_STEPS * min(10 * n_new / max(n_steps, 1), 1))
 
 
 class Lesson(NamedTuple):
@@ -147,6 +148,8 @@ class Reviewer(Part):
         world.rescale(everything, has_all_data=missing == 0)
         if missing == 0:
             task.policy.rescale(everything.obs, is_trained)
+            # No faster than the data changes, so that the network can follow.
+            world.dynamics.lean.lerp_(world.dynamics.due_lean, min(2 * replay.ledger.n_new / len(replay), 1))
         recent = data.rows.topk(min(max(len(ahead) // 10, LEAST_RECENT), MOST_RECENT, len(ahead))).indices
         steps.fill(world.window, everything, flags, th.nn.functional.pad(ahead, (0, len(flags) - len(ahead))), recent)
         taught = (flags[:, 0] | ~flags[:, 0].any()).nonzero().flatten()

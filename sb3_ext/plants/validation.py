@@ -72,7 +72,7 @@ def move_costs(move_cost: Any, space: spaces.Space) -> list[float]:
 
 def check_settings(model: Any) -> None:
     """Raise a ``ValueError`` that names a setting without meaning."""
-    require_integers(model, 1, "buffer_size", "model_gradient_steps", "model_batch_size", *given(model, "model_train_freq"))
+    require_integers(model, 1, "buffer_size", "model_batch_size", *given(model, "model_train_freq", "model_gradient_steps"))
     require_integers(model, 0, "learning_starts")
     require_booleans(model, "calibrate", "shield")
     require_between("holdout_ratio", model.holdout_ratio, 0.01, 0.5)

@@ -39,13 +39,19 @@ class Dynamics(nn.Module, ABC):
     has_noise: bool = True
     n_members: int = 1
     n_elites: int | None = None
-    # Whether it is a linear fit and a network, and how much of the network's answer is then added. It trains as if all were.
+    # Whether it has a linear fit beside a network. It then answers (1 − share) · fit + share · (network + lean · fit), and
+    # trains as if the share were 1.
     linear_part: bool = False
     share: Tensor
+    # The lean moves toward what is due, which is the less, the more the network improves on the fit. Far from linear, a fit
+    # has false slopes across the data, which nothing teaches the network to cancel, and rollouts run away along them.
+    lean: Tensor
+    due_lean: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("share", th.ones(()))
+        for name in ("share", "lean", "due_lean"):
+            self.register_buffer(name, th.ones(()))
 
     @abstractmethod
     def predictor(self, bfloat16: bool = False) -> Predictor:

@@ -47,12 +47,13 @@ class Members(NamedTuple):
     linear: list[Tensor]
     elites: Tensor | None
     share: Tensor
+    lean: Tensor
 
     def trusted(self) -> "Members":
         if self.elites is None:
             return self
         weights, priors, linear = ([tensor[self.elites] for tensor in part] for part in self[4:7])
-        return Members(*self[:4], weights, priors, linear, None, self.share)
+        return Members(*self[:4], weights, priors, linear, None, self.share, self.lean)
 
     def outputs(self, weights: list[Tensor], inputs: Tensor, share: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
         """The (members, batch, outputs) means, and the logarithms of the noise's deviations."""
@@ -62,7 +63,7 @@ class Members(NamedTuple):
         if self.prior_scale > 0:
             mean = mean + self.prior_scale * PRIOR_FUNCTION(self.priors, inputs)
         for matrix in self.linear:
-            mean = share * mean + bmm(inputs.expand(len(matrix), -1, -1), matrix)
+            mean = share * mean + (1 - share * (1 - self.lean)) * bmm(inputs.expand(len(matrix), -1, -1), matrix)
         return mean, th.zeros_like(mean) if self.kind == "deterministic" else losses.log_deviation(weights[0], local)
 
     def __call__(self, inputs: Tensor) -> losses.Moments:
@@ -164,6 +165,7 @@ class Ensemble(Dynamics):
             [self.linear] if self.linear_part else [],
             self.elites if self.n_elites < self.n_members else None,
             self.share,
+            self.lean,
         )
 
     def mean_function(self) -> Callable[[Tensor], Tensor]:

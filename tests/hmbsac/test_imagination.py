@@ -1,5 +1,6 @@
 """Imagined rollouts, the explorer and the user's functions."""
 
+import math
 from unittest.mock import patch
 
 import gymnasium as gym
@@ -45,7 +46,7 @@ def test_eta_moves_no_state_where_there_are_limits():
     assert model._as_explorer(*model._step_arguments(16, False))[0].eta is None
 
 
-@pytest.mark.parametrize(("coefficient", "mean"), [("auto", 1), (7, 7 * explorer.MOST_NOVELTY / 2)])
+@pytest.mark.parametrize(("coefficient", "mean"), [("auto", explorer.MEAN_PAY), (7, 7 * explorer.MOST_NOVELTY / 2)])
 def test_only_states_far_from_the_real_ones_get_the_bonus(coefficient, mean):
     model = tiny("hmbsac", novelty_coef=coefficient).learn(14)
     inputs, known = model._as_explorer(*model._step_arguments(16, False))[1], model.world_model.visited[:4]
@@ -53,13 +54,26 @@ def test_only_states_far_from_the_real_ones_get_the_bonus(coefficient, mean):
     assert bonus[:4].tolist() == [0] * 4 and (bonus.mean() / inputs.frame.units.reward_std).item() == pytest.approx(mean)
 
 
-def test_the_explorer_is_called_once_the_best_rewards_stall_and_then_takes_every_other_episode():
+def test_a_gap_among_the_common_values_counts_for_more_than_one_as_wide_beyond_them():
+    units = tiny("hmbsac").learn(14).world_model.units()
+    states = units.inputs.mean[:3] + units.inputs.std[:3] * th.tensor([[0.0], [0.5], [3], [3.5]])
+    inner, _, outer = explorer.features(units, states)[:, 0].diff()
+    assert inner.item() == pytest.approx(math.asinh(1), abs=1e-4) and 0 < outer < inner / 5
+
+
+@pytest.mark.parametrize("rising", [0, 1])
+def test_a_rise_of_the_newest_or_of_the_best_rewards_keeps_the_explorer_away(rising):
     turns = explorer.Turns()
-    called = [turns.review(reward, 1.0, n) for reward, n in ((0, 100), (1, 200), (1.05, 250), (1.05, 300), (1, 350))]
+    assert not any(turns.review(np.eye(2)[rising] * n, 1.0, 2**n) for n in range(8))
+
+
+def test_the_explorer_is_called_once_the_rewards_stall_and_then_takes_every_other_episode():
+    turns = explorer.Turns()
+    called = [turns.review([0, best], 1.0, n) for best, n in ((0, 100), (1, 200), (1.05, 250), (1.05, 310), (1, 350))]
     assert called == [False, False, False, True, False]
     seen = [turns.count(np.array([done, False])) or turns.is_explorers.tolist() for done in (False, True, False, True, True)]
     assert seen == [[False, False], [True, False], [True, False], [False, False], [True, False]]
-    assert not turns.review(2, 1.0, 400) and not turns.is_stalled
+    assert not turns.review([0, 2], 1.0, 400) and not turns.is_stalled
 
 
 def test_the_explorer_leaves_the_agent_alone_and_its_episodes_are_logged_apart():
@@ -80,7 +94,7 @@ def test_pessimism_leaves_no_explorer():
 )
 def test_imagined_steps_get_noise_unless_it_is_off(settings, is_noisy):
     model = tiny("mbsac", **settings).learn(14)
-    assert th.equal(one_step(model)[0].states, one_step(model, noise_share=th.zeros(()))[0].states) != is_noisy
+    assert th.equal(one_step(model)[0].states, one_step(model, has_noise=th.zeros(()))[0].states) != is_noisy
 
 
 @pytest.mark.parametrize("through", [th.as_tensor, lambda x: x.numpy()], ids=["torch", "numpy"])
