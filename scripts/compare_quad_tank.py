@@ -35,14 +35,15 @@ def score(make_controller: Callable[[], Any], episodes: range = EPISODES, **env_
 def score_model(model: Any, **env_kwargs: Any) -> tuple[float, int]:
     """The same for a model's deterministic policy, with the episodes side by side."""
     envs = [gym.make("SB3Ext/QuadTank-v0", **env_kwargs) for _ in EPISODES]
-    running, cost, n_overflows = {env: env.reset(seed=seed)[0] for seed, env in zip(EPISODES, envs, strict=True)}, 0.0, 0
+    obs = np.array([env.reset(seed=seed)[0] for seed, env in zip(EPISODES, envs, strict=True)])
+    running, state, cost, n_overflows = set(EPISODES), None, 0.0, 0
     while running:
-        actions = model.predict(np.array(list(running.values())), deterministic=True)[0]
-        for env, action in zip(list(running), actions, strict=True):
-            running[env], reward, overflow, timed_out, _ = env.step(action)
+        actions, state = model.predict(obs, state, np.full(len(obs), state is None), deterministic=True)
+        for row in sorted(running):
+            obs[row], reward, overflow, timed_out, _ = envs[row].step(actions[row])
             cost, n_overflows = cost - float(reward), n_overflows + overflow
             if overflow or timed_out:
-                del running[env]
+                running.remove(row)
     return cost / len(EPISODES), n_overflows
 
 

@@ -26,6 +26,8 @@ from sb3_ext.envs.quad_tank import QuadTankPI, pi_logs
 
 TASK, WORN = "SB3Ext/QuadTank-v0", {"pump_efficiency": (0.7, 1.0)}
 UPDATES = 3000
+# The limits of the soak: on the lower tanks' levels in cm, and on a pump's change in volts.
+HIGHEST, MOST_CHANGE = 17.0, 4.0
 # What the part "retune" finds.
 RETUNED = (3.177, 2.499), (0.156, 0.063)
 COLUMNS: dict[str, Any] = dict(
@@ -59,6 +61,15 @@ def offline(folder: Path, seed: int) -> dict[str, Any]:
     model, figures = from_logs(QuadTankPI(), seed)
     model.save(folder / "offline", with_steps=True)
     return figures
+
+
+def limited(folder: Path, seed: int) -> dict[str, Any]:
+    """The model that soak.py starts from."""
+    limits = {"observation_limits": dict.fromkeys((0, 1), (None, HIGHEST)), "max_action_change": MOST_CHANGE}
+    model = HMBSAC("MlpPolicy", TASK, seed=seed, backup_policy=QuadTankPI(), **limits)
+    model.learn_offline(Demonstrations.from_table(pi_logs(10_000, seed), **COLUMNS), UPDATES)
+    model.save(folder / "limited", with_steps=True)
+    return against(score(QuadTankPI)[0], model.policy)
 
 
 def faulty_logs(folder: Path, seed: int) -> dict[str, Any]:
@@ -173,4 +184,4 @@ def drift_without_buffer(folder: Path, seed: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     later = bands, returns, online, retune, drift, drift_without_buffer
-    run_parts(__doc__, "logs/quad_tank_logs", offline, faulty_logs, bad_logs, trusting, imitation, *later)
+    run_parts(__doc__, "logs/quad_tank_logs", offline, limited, faulty_logs, bad_logs, trusting, imitation, *later)

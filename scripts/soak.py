@@ -1,10 +1,10 @@
-"""Run the quadruple tank as a service, with spikes, frozen sensors, outages and kills, beside a clean run.
+"""Run the quadruple tank as a service under limits, with spikes, frozen sensors, outages and kills.
 
-    python scripts/quad_tank_logs.py --seed 0 offline
-    python scripts/soak.py logs/quad_tank_logs/seed_0/offline.zip
+    python scripts/quad_tank_logs.py --seed 0 limited
+    python scripts/soak.py logs/quad_tank_logs/seed_0/limited.zip
 
-It prints one line of JSON for each run: the saved steps that a restart lacked, the peak memory of each life of the service,
-the longest call of ``observe``, and the final cost.
+It prints one line of JSON: the saved steps that a restart lacked, the steps that broke a limit, the peak memory of each life
+of the service, the longest call of ``observe``, and the final cost. With ``--kills 0`` there are no faults either.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from compare_quad_tank import score_model
+from quad_tank_logs import HIGHEST, MOST_CHANGE
 
 from sb3_ext import HMBSAC
 
@@ -46,21 +47,38 @@ class FaultySensors(gym.ObservationWrapper):
         return obs
 
 
+class Referee(gym.Wrapper):
+    """Counts the steps that break a limit, by the true levels and by the volts that reach the pumps."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.n_broken, self.last = 0, None
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.last = None
+        return super().reset(**kwargs)
+
+    def step(self, action: np.ndarray) -> Any:
+        result = super().step(action)
+        has_jumped = self.last is not None and abs(action - self.last).max() > MOST_CHANGE + 1e-4
+        self.n_broken += bool(has_jumped or self.unwrapped.levels[:2].max() > HIGHEST)
+        self.last = action
+        return result
+
+
 def serve(file: Path, n_steps: int, is_faulty: bool) -> None:
     """One life of the service. It reports after loading, and after each save."""
     warnings.simplefilter("ignore")
     model, longest = HMBSAC.load(file), 0.0
-    rng, env = np.random.default_rng(model.num_timesteps), gym.make("SB3Ext/QuadTank-v0")
-    env = FaultySensors(env, rng) if is_faulty else env
+    rng, plant = np.random.default_rng(model.num_timesteps), Referee(gym.make("SB3Ext/QuadTank-v0"))
+    env = FaultySensors(plant, rng) if is_faulty else plant
     obs = env.reset(seed=10_000 + model.num_timesteps)[0]
 
     def report() -> None:
         # Linux counts in KiB.
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-        print(
-            json.dumps({"held": model.replay_buffer.size(), "steps": model.num_timesteps, "mib": memory, "longest": longest}),
-            flush=True,
-        )
+        counts = {"held": model.replay_buffer.size(), "steps": model.num_timesteps, "broken": plant.n_broken}
+        print(json.dumps(counts | {"mib": memory, "longest": longest}), flush=True)
 
     report()
     while model.num_timesteps < n_steps:
@@ -81,7 +99,6 @@ def serve(file: Path, n_steps: int, is_faulty: bool) -> None:
 
 
 def soak(source: Path, n_steps: int, n_kills: int) -> dict[str, Any]:
-    """With no kills, there are no faults either."""
     rng = np.random.default_rng(0)
     kills, last, n_lost, lives = sorted(rng.integers(n_steps - SAVE_FREQ, size=n_kills)), {"held": 0}, 0, []
     with tempfile.TemporaryDirectory() as folder:
@@ -102,6 +119,7 @@ def soak(source: Path, n_steps: int, n_kills: int) -> dict[str, Any]:
     return {
         "kills": n_kills,
         "saved_steps_lost": n_lost,
+        "limits_broken": sum(life["broken"] for life in lives),
         "peak_mib": [life["mib"] for life in lives],
         "longest_observe_s": round(max(life["longest"] for life in lives), 2),
         "cost": round(cost, 1),
@@ -118,8 +136,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.serve:
         return serve(args.model, args.steps, args.kills > 0)
-    for n_kills in (args.kills, 0):
-        print(json.dumps(soak(args.model, args.steps, n_kills)), flush=True)
+    print(json.dumps(soak(args.model, args.steps, args.kills)))
 
 
 if __name__ == "__main__":
