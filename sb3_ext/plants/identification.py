@@ -188,8 +188,9 @@ def choose_window(data: Sequences, window: Window, is_judged: Tensor, is_known: 
         return window
     best = shortest(tried, errors, errors)
     shorter = tried[: tried.index(best) + 1]
-    best = shortest(fewer := [(best[0], n_actions) for _, n_actions in shorter], trial.by_regression(fewer), errors)
     best = shortest(fewer := [(n_changes, best[1]) for n_changes, _ in shorter], trial.by_regression(fewer), errors)
+    # Past changes tell of a hidden state only beside the actions that went with them.
+    best = shortest(fewer := [(best[0], n) for _, n in shorter if n >= best[0]], trial.by_regression(fewer), errors)
     # A past also makes up for a regression's lack of power, so networks must confirm the gain.
     windows = [present, tried[1], best]
     errors = trial.by_regression(windows).minimum(trial.by_network(windows))

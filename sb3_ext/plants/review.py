@@ -112,7 +112,9 @@ class Reviewer(Part):
         is_judged = ~roles.is_exogenous
         # On other steps the model may be wrong merely because they are unlike any that it has learned from.
         learned = data.take((data.rows < replay.first_of_last(replay.ledger.n_new)) & ~data.is_held_out(holdout_ratio))
-        if chooses and world.n_fits > 0 and 2 * len(learned.rows) > len(data.rows) * (1 - holdout_ratio):
+        # A model that explains its steps needs no past. One whose past is too short may only follow a trend.
+        is_telling = world.n_fits > 0 and window.n_changes == 0
+        if chooses and is_telling and 2 * len(learned.rows) > len(data.rows) * (1 - holdout_ratio):
             steps = learned.newest(MAX_ROWS).steps
             is_judged &= is_unexplained(world.assess(steps)[1][:, :-1], world.units().scale_changes(steps.obs, steps.next_obs))
         if chooses and (wider := choose_window(data, window, is_judged, roles.is_exogenous, plans)) != window:

@@ -91,3 +91,12 @@ def test_being_wrong_in_a_new_place_is_no_change(saved):
         model.observe(obs, action, reward + 500, next_obs, False, False)
         obs = next_obs
     assert model._regimes.is_settled and len(model._replay()) == 1080
+
+
+@pytest.mark.filterwarnings("error:The task")
+def test_pressing_against_a_stop_is_no_change(saved):
+    model, obs = HMBSAC.load(saved, model_train_freq=20, train_freq=20, gradient_steps=1), np.float32([311])
+    for _ in range(80):
+        model.act(obs)
+        model.observe(obs, np.float32([316]), -1.0, obs, False, False)
+    assert model._regimes.is_settled and len(model._replay()) == 1080

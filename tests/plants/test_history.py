@@ -65,7 +65,8 @@ def test_a_hidden_velocity_gets_past_observations_and_a_whole_state_gets_none():
     data = record(gym.make("Pendulum-v1"), lambda obs, rng: rng.uniform(-2, 2, 1), 400)
     assert choose_window(sequences(data), Window(3, 1), *all_judged(3)) == Window(3, 1)
     blind = data | {name: data[name][:, :2] for name in ("observations", "next_observations")}
-    assert choose_window(sequences(blind), Window(2, 1), *all_judged(2)).n_changes > 0
+    window = choose_window(sequences(blind), Window(2, 1), *all_judged(2))
+    assert window.n_actions >= window.n_changes > 0
 
 
 def test_errors_on_steps_unlike_those_learned_from_do_not_ask_for_a_history(monkeypatch):
@@ -80,6 +81,15 @@ def test_errors_on_steps_unlike_those_learned_from_do_not_ask_for_a_history(monk
     monkeypatch.setattr(review, "choose_window", lambda data, window, is_judged, *_: judged.append(is_judged) or window)
     model.learn_offline(run(160, 9), 0)
     assert [mask.tolist() for mask in judged] == [[False]]
+
+
+def test_a_history_that_follows_the_trend_still_grows_to_cover_the_dead_time(monkeypatch):
+    model = MBSAC("MlpPolicy", Delayed(6), exogenous=[1], model_gradient_steps=5, **SMALL)
+    model.learn_offline(record(Delayed(6), noisy_p, 50), 0)._widen(model.policy.window._replace(n_changes=2, n_actions=2))
+    monkeypatch.setattr(review, "is_unexplained", lambda errors, changes: th.zeros(2, dtype=th.bool))
+    for seed, n_steps in enumerate((50, 80, 100, 150, 250)):
+        model.learn_offline(record(Delayed(6), noisy_p, n_steps, seed + 1), 0)
+    assert model.policy.window.n_actions >= 6
 
 
 def test_an_integrating_plant_with_a_noisy_sensor_gets_its_past_actions():
