@@ -54,13 +54,16 @@ class Fit(NamedTuple):
         return self.world.assess(holdout)[1][:, :-1].square().mean(0)
 
     def run_rounds(self, lengths: list[int], holdout: Transitions) -> None:
-        """For as long as each round improves on the one before, and on the linear part. The network's share stays."""
-        share = float(self.world.dynamics.share)
+        """Until two in a row have improved neither on the others nor on the linear part. The network's share stays.
+
+        A network may take a whole round to find what the linear part has left.
+        """
+        share, n_idle = float(self.world.dynamics.share), 0
         least = self._errors(holdout, 0.0).minimum(self._errors(holdout, 1.0))
         for n_steps in lengths:
             self.run(n_steps)
             errors = self._errors(holdout, 1.0)
-            if not (errors / least).nanmean() < IMPROVED:
+            least, n_idle = (errors, 0) if (errors / least).nanmean() < IMPROVED else (least, n_idle + 1)
+            if n_idle == 2:
                 break
-            least = errors
         self.world.dynamics.share.fill_(share)

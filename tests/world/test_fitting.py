@@ -38,7 +38,7 @@ def test_a_long_fit_goes_on_only_while_the_network_improves():
         with patch.object(Fit, "run", autospec=True, side_effect=Fit.run) as run:
             from_logs(env, 600)
         counts.append(run.call_count)
-    assert counts[0] == 1 < counts[1]
+    assert counts[0] == 2 < counts[1]
 
 
 @pytest.mark.parametrize(("share", "lean", "expected"), [(0, 0.25, 8), (1, 1, 11), (1, 0.25, 5), (0.5, 0.25, 6.5)])
