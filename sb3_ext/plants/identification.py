@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from sb3_ext.offpolicy.networks import MLPFunction, StackedMLP
 from sb3_ext.offpolicy.transitions import Transitions
-from sb3_ext.plants.accuracy import errors_ahead
+from sb3_ext.plants.accuracy import Predict, errors_ahead
 from sb3_ext.plants.replay import Sequences
 from sb3_ext.world.history import Window
 from sb3_ext.world.model import N_AHEAD, WorldModel
@@ -147,9 +147,17 @@ class _Trial:
             scaled = function(self._scaled(state, action).unflatten(0, (-1, N_STARTS))).flatten(0, 1)
             return state[:, : len(std)] + mean + std * scaled
 
+        return self._shares(predict, n_models)
+
+    def _shares(self, predict: Predict, n_models: int) -> Tensor:
         squares = errors_ahead(predict, self.widest, self.steps, self.rows.repeat(1, n_models), self.is_known)
         shares = squares.unflatten(1, (n_models, -1)).mean((0, 2)) / self.of_no_change
         return shares.nan_to_num(0.0, 1.0).clamp(max=1)[:, ~self.is_known]
+
+    def by_model(self, predict: Predict, window: Window) -> Tensor:
+        columns = window.columns_in(self.widest).to(self.inputs.device)
+        with th.no_grad():
+            return self._shares(lambda state, action: predict(state[:, columns], action), 1)[0]
 
     def by_regression(self, windows: list[tuple[int, int]]) -> Tensor:
         weights = th.cat([self.fit(self._mask(lags)) for lags in windows])
@@ -162,10 +170,13 @@ class _Trial:
         return self._errors(lambda inputs: networks(inputs[..., used]), len(windows))
 
 
-def choose_window(data: Sequences, window: Window, is_judged: Tensor, is_known: Tensor, plans: bool = False) -> Window:
+def choose_window(
+    data: Sequences, window: Window, is_judged: Tensor, is_known: Tensor, plans: bool = False, own: Predict | None = None
+) -> Window:
     """The shortest window that forecasts as well as any, or ``window`` if none is clearly better. It never shrinks.
 
     :param is_judged: A mask of the observations that leave a past something to gain, and ``is_known`` of the exogenous ones.
+    :param own: The present model, which may explain more without a longer past than a trial's small networks do.
     """
     data, present, (to_win, to_tie) = data.newest(MAX_ROWS), window[2:], OF_PLANNER if plans else OF_ACTOR
     lags = _affordable(data, window)
@@ -188,12 +199,14 @@ def choose_window(data: Sequences, window: Window, is_judged: Tensor, is_known: 
         return window
     best = shortest(tried, errors, errors)
     shorter = tried[: tried.index(best) + 1]
+    best = shortest(fewer := [(best[0], n_actions) for _, n_actions in shorter], trial.by_regression(fewer), errors)
     best = shortest(fewer := [(n_changes, best[1]) for n_changes, _ in shorter], trial.by_regression(fewer), errors)
     # Past changes tell of a hidden state only beside the actions that went with them.
-    best = shortest(fewer := [(best[0], n) for _, n in shorter if n >= best[0]], trial.by_regression(fewer), errors)
+    best = best[0], max(best)
     # A past also makes up for a regression's lack of power, so networks must confirm the gain.
     windows = [present, tried[1], best]
     errors = trial.by_regression(windows).minimum(trial.by_network(windows))
+    errors[0] = errors[0] if own is None else errors[0].minimum(trial.by_model(own, window))
     best = shortest(windows[1:], errors[1:], errors[1:])
     return Window(*window[:2], *best) if is_worth(errors[windows.index(best)], errors[0]) else window
 

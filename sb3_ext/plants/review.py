@@ -6,6 +6,7 @@ import torch as th
 
 from sb3_ext.offpolicy.transitions import Transitions
 from sb3_ext.plants import diagnostics, drift, goals
+from sb3_ext.plants.accuracy import mean_step
 from sb3_ext.plants.identification import MAX_ROWS, choose_window, explain_actions, find_roles, is_unexplained
 from sb3_ext.plants.part import Part
 from sb3_ext.plants.replay import Replay, Sequences
@@ -117,7 +118,8 @@ class Reviewer(Part):
         if chooses and is_telling and 2 * len(learned.rows) > len(data.rows) * (1 - holdout_ratio):
             steps = learned.newest(MAX_ROWS).steps
             is_judged &= is_unexplained(world.assess(steps)[1][:, :-1], world.units().scale_changes(steps.obs, steps.next_obs))
-        if chooses and (wider := choose_window(data, window, is_judged, roles.is_exogenous, plans)) != window:
+        own = mean_step(task) if world.n_fits > 0 else None
+        if chooses and (wider := choose_window(data, window, is_judged, roles.is_exogenous, plans, own)) != window:
             window, roles = wider, find_roles(data, wider, declared)
         th._foreach_copy_([world.is_exogenous, world.is_cause, world.is_held], [roles[0], roles[1] & ~goal, roles[2]])
         return window

@@ -92,6 +92,20 @@ def test_a_history_that_follows_the_trend_still_grows_to_cover_the_dead_time(mon
     assert model.policy.window.n_actions >= 6
 
 
+def test_no_history_is_taken_if_the_model_forecasts_as_well_without():
+    data = sequences(record(Delayed(), noisy_p, 600))
+    judged, answers = (
+        th.tensor([True, False]),
+        dict(zip(map(tuple, data.steps.action.tolist()), data.steps.next_obs, strict=True)),
+    )
+
+    def knows_all(state, action):
+        return th.stack([answers[tuple(row)] for row in action.tolist()])
+
+    assert choose_window(data, Window(2, 1), judged, ~judged).n_actions >= 3
+    assert choose_window(data, Window(2, 1), judged, ~judged, own=knows_all) == Window(2, 1)
+
+
 def test_an_integrating_plant_with_a_noisy_sensor_gets_its_past_actions():
     rng, level, flow, readings, valves = np.random.default_rng(0), 0.0, 0.0, [], [0.0] * 3
     for step in range(1501):
