@@ -7,6 +7,7 @@ import pytest
 import torch as th
 
 from sb3_ext import MPC
+from sb3_ext.plants import accuracy
 from sb3_ext.plants.review import steps_of_fit
 from sb3_ext.world.ensemble import Ensemble
 from sb3_ext.world.fitting import Fit, long_rounds
@@ -56,3 +57,18 @@ def test_only_far_from_linear_does_the_lean_fade_and_no_faster_than_the_data_gro
     assert dynamics.lean == 1 and (due == 1 if is_linear else due < 0.5)
     model.learn_offline(record(env, lambda obs, rng: np.sin(9 * rng.uniform(-1, 1, 1)), 40))
     assert dynamics.lean.item() == pytest.approx(1 - (1 - due) * 2 * 40 / 640, abs=0.01)
+
+
+@pytest.mark.parametrize(("first", "later", "expected"), [(1.1, 0.1, 0), (0.7, 5, 0.5), (0.9, 5, 0), (0.9, 0.5, 0.5)])
+def test_later_steps_decide_the_share_only_where_single_ones_leave_it_open(monkeypatch, first, later, expected):
+    model = from_logs(Delayed(delay=0), 300)
+
+    def errors_ahead(predict, window, steps, rows, is_known):
+        squares = th.ones(*rows.shape, 2)
+        if model.world_model.dynamics.share > 0:
+            squares[0], squares[1:] = first, later
+        return squares
+
+    monkeypatch.setattr(accuracy, "errors_ahead", errors_ahead)
+    data = model._replay().read()[0]
+    assert accuracy.weigh_network(model._task(), data, data.is_held_out(0.1), True)["network_share"] == expected
