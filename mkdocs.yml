@@ -38,6 +38,7 @@ nav:
   - index.md
   - Algorithms:
       - hmbsac.md
+      - hmbsac-method.md
       - mpc.md
       - logs.md
       - plants.md

@@ -16,6 +16,7 @@ Pendulum-v1:
 SB3Ext/QuadTank-v0:
   policy: MlpPolicy
   n_timesteps: 3000
+  gamma: 0.95
 
 SB3Ext/SparsePendulum-v0:
   policy: MlpPolicy

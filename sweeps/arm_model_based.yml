@@ -1,7 +1,8 @@
 algos: [hmbsac]
 envs: [SB3Ext/ArmReach-v0]
-seeds: [37]
-n_timesteps: 3000
-eval_freq: 500
+seeds: [43, 44, 45]
+n_timesteps: 1500
+eval_freq: 250
 eval_episodes: 50
 n_eval_envs: 25
+hyperparams: {torch_compile: true}

@@ -103,7 +103,7 @@ def test_the_readme_lists_every_algorithm():
 @pytest.mark.parametrize("page", sorted({contract.doc_page for contract in CONTRACTS.values()}))
 def test_every_algorithms_page_has_the_same_sections(page):
     sections = re.findall(r"^## (.*)", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.M)
-    assert sections == ["When to use it", "Example", "How it works", "Results", "Limits"]
+    assert sections == ["When to use it", "Example", "How it works", "Results", "Weaknesses"]
 
 
 def test_the_reference_describes_every_public_name_and_argument():

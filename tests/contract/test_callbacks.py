@@ -48,9 +48,8 @@ def test_tensorboard_has_the_documented_tags_and_follows_the_schedule(name):
     model = tiny(name, env, learning_rate="lin_0.01", tensorboard_log="tb").learn(100, log_interval=1)
     curves = logged(Path("tb", f"{type(model).__name__}_1"))
 
-    section = (
-        (ROOT / "docs" / CONTRACTS[name].doc_page).read_text(encoding="utf-8").split("## TensorBoard")[1].split("\n##")[0]
-    )
+    pages = sorted((ROOT / "docs").glob(CONTRACTS[name].doc_page.replace(".md", "*.md")))
+    section = "".join(page.read_text(encoding="utf-8") for page in pages).split("## TensorBoard")[1].split("\n##")[0]
     rows = [row for row in section.splitlines() if re.findall(r"(\w+) only\b", row) in ([], [type(model).__name__])]
     assert set(re.findall(r"`(\w+/\w+)`", "\n".join(rows))) == {re.sub(r"_\d+$", "_N", tag) for tag in curves}
     for step, rate in curves["train/learning_rate"]:

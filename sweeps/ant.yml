@@ -1,6 +1,6 @@
 algos: [hmbsac]
-envs: [CartPole-v1]
-seeds: [37]
-eval_freq: 250
+envs: [Ant-v5]
+seeds: [43]
+eval_freq: 5500
 eval_episodes: 10
 n_eval_envs: 10

@@ -1,0 +1,6 @@
+algos: [hmbsac]
+envs: [InvertedDoublePendulum-v5]
+seeds: [43, 44, 45]
+eval_freq: 2500
+eval_episodes: 10
+n_eval_envs: 10
