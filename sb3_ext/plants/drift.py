@@ -26,8 +26,8 @@ LEAST_ERROR, LEAST_REWARD_ERROR = 0.1, 0.4
 # An earlier regime is back if its model's surprise is no more than this. Without a change, it is about 0.4.
 AS_BEFORE = 0.7
 MAX_KEPT = 4
-# A change of fewer deviations than this is none.
-STILL = 0.05
+# A change of fewer deviations than this is next to none.
+STILL = 0.01
 # The share of the known states, at each end of an observation's range, that counts as its edge, and the novelty of a gap.
 EDGE, GAP = 0.005, math.log(2)
 # A model does without rehearsal once it has as many steps as it was last fitted on, or this many.
@@ -73,8 +73,10 @@ def _surprise_of(world: WorldModel, new: Transitions, judges_reward: bool, excus
         # A step that the model knows to be good, and that pays as the best do, has been found and has not changed.
         errors[:, -1] *= (new.reward < world.good_reward) | (new.reward - errors[:, -1] * units.reward_std < units.reward_mean)
         errors *= _is_known(world, new.obs)[:, None]
-        # A column that stands still has met a stop, such as a wall, which may lie very near to where it moved freely.
-        errors[:, :-1] *= (new.next_obs - new.obs)[:, : len(units.change_std)].abs() > STILL * units.change_std
+        # A column that all but stands still presses on a stop, such as a wall, which may lie very near to where it moved
+        # freely. A frozen reading does not move at all, and that of a frozen plant moves by its sensor's noise.
+        moves = (new.next_obs - new.obs)[:, : len(units.change_std)].abs()
+        errors[:, :-1] *= (moves == 0) | (moves > STILL * units.change_std)
     usual = th.cat([world.usual_error[:-1], world.usual_error[-1:].clamp(min=LEAST_REWARD_ERROR)])
     return surprise(errors, usual, excuses_novelty * losses.novelty(predicted.epistemic_std, world.familiar))
 

@@ -29,7 +29,7 @@ def _hmbsac(trial: optuna.Trial) -> None:
 
 def _mpc(trial: optuna.Trial) -> None:
     trial.suggest_categorical("horizon", [None, 10, 20, 40, 80])
-    trial.suggest_categorical("model_gradient_steps", [100, 200, 400])
+    trial.suggest_categorical("model_gradient_steps", [None, 100, 200, 400])
     trial.suggest_categorical("learning_rate", [None, 1e-3, 3e-3, 1e-2])
 
 

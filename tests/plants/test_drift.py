@@ -93,10 +93,11 @@ def test_being_wrong_in_a_new_place_is_no_change(saved):
     assert model._regimes.is_settled and len(model._replay()) == 1080
 
 
-@pytest.mark.filterwarnings("error:The task")
-def test_pressing_against_a_stop_is_no_change(saved):
+@pytest.mark.filterwarnings("ignore:The task")
+@pytest.mark.parametrize(("give", "is_change"), [(1e-3, False), (0, True)])
+def test_pressing_against_a_stop_is_no_change_and_a_frozen_reading_is_one(saved, give, is_change):
     model, obs = HMBSAC.load(saved, model_train_freq=20, train_freq=20, gradient_steps=1), np.float32([311])
-    for _ in range(80):
+    for step in range(80):
         model.act(obs)
-        model.observe(obs, np.float32([316]), -1.0, obs, False, False)
-    assert model._regimes.is_settled and len(model._replay()) == 1080
+        model.observe(obs, np.float32([316]), -1.0, obs := obs + np.float32(give * (-1) ** step), False, False)
+    assert (len(model._replay()) < 1000) == is_change

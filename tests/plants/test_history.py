@@ -93,11 +93,8 @@ def test_a_history_that_follows_the_trend_still_grows_to_cover_the_dead_time(mon
 
 
 def test_no_history_is_taken_if_the_model_forecasts_as_well_without():
-    data = sequences(record(Delayed(), noisy_p, 600))
-    judged, answers = (
-        th.tensor([True, False]),
-        dict(zip(map(tuple, data.steps.action.tolist()), data.steps.next_obs, strict=True)),
-    )
+    data, judged = sequences(record(Delayed(), lambda obs, rng: rng.uniform(-1, 1, 1), 600)), th.tensor([True, False])
+    answers = dict(zip(map(tuple, data.steps.action.tolist()), data.steps.next_obs, strict=True))
 
     def knows_all(state, action):
         return th.stack([answers[tuple(row)] for row in action.tolist()])
