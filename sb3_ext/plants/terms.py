@@ -9,9 +9,13 @@ from sb3_ext.world import losses
 from sb3_ext.world.dynamics import Predictor
 from sb3_ext.world.imagine import Frame
 
+# A disagreement below this many deviations of a step's change does no harm, however well the members agree on the data.
+HARMLESS = 0.01
+
 
 def _novelty(frame: Frame, predictor: Predictor, trusted: Tensor, state: Tensor, action: Tensor) -> Tensor:
-    return losses.novelty(predictor(frame.units.scale(state, action) * frame.units.causes).epistemic_std, trusted)
+    deviations = predictor(frame.units.scale(state, action) * frame.units.causes).epistemic_std
+    return losses.novelty(deviations, trusted.clamp(min=HARMLESS))
 
 
 class Pessimism(NamedTuple):

@@ -19,6 +19,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from sb3_ext import HMBSAC, MBSAC, ResidualSAC
 from sb3_ext.checkpoint import ResumableCallback, resume
 from sb3_ext.offpolicy.compiler import eagerly
+from sb3_ext.plants.terms import Pessimism
+from sb3_ext.world.losses import Moments
 from tests.algorithms import CONTRACTS, tiny
 from tests.plants import PI, AsController, Heater, drive, logs, mean_return
 from tests.support import SignalAt, differences, logged, sb3_ext
@@ -154,6 +156,15 @@ def test_pessimism_costs_something_only_away_from_the_data(trained):
         -inputs.terms[0](eagerly, inputs.frame, state.trainer.predictor, each).mean() / inputs.terms[0].cost for each in steps
     )
     assert near < 0.05 and far > 0.5
+
+
+@pytest.mark.parametrize(("deviation", "cost"), [(0.005, 0), (0.01 * np.e, 1)])
+def test_a_tiny_disagreement_costs_nothing_however_exact_the_model_is_on_its_data(trained, deviation, cost):
+    def predictor(inputs):
+        return Moments(0, th.full((len(inputs), 1), deviation), 0)
+
+    term = Pessimism(trusted=th.full((1,), 1e-4), cost=th.ones(()))
+    assert -term(eagerly, trained._task().frame(), predictor, [th.ones(1, 1), th.zeros(1, 1)]).item() == pytest.approx(cost)
 
 
 @pytest.mark.filterwarnings("ignore:The task")
