@@ -1,7 +1,7 @@
 """Measure MPC on five plants, from their logs, against linear MPC on the same logs or MPC on the true equations.
 
     python scripts/mpc.py --seed 34 column building neutralizer heater reactor
-    python scripts/mpc.py --seed 34 ablations forecasts returns actor figure pendulum cartpole speed
+    python scripts/mpc.py --seed 34 ablations forecasts returns actor actor_offset figure pendulum cartpole speed
 
 Each part prints one line of JSON. A plant's model is fitted once, and kept in the folder. The seed is that of the logs.
 ``tanks`` needs the cascaded tanks benchmark (Schoukens and Noël, nonlinearbenchmark.org) as cascaded_tanks.csv in the
@@ -17,6 +17,7 @@ from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pandas as pd
 from gymnasium.spaces import Box
 from linear_mpc import Arx, BuildingMPC, TrackingMPC
@@ -32,6 +33,7 @@ from sb3_ext.envs import neutralizer as tank
 from sb3_ext.envs.heater import pi_logs as heater_logs
 from sb3_ext.envs.logs import controller_logs
 from sb3_ext.envs.reactor import LIMIT, ReactorPI
+from sb3_ext.export import export_onnx
 from sb3_ext.mpc import views
 from sb3_ext.plants import planner as planner_module
 from sb3_ext.viewing import ViewOptions
@@ -319,6 +321,37 @@ def actor(folder: Path, seed: int) -> dict[str, Any]:
     return {"bill": bill(Planning(model.policy)), "history": model.policy.window[2:]}
 
 
+class Trimmed:
+    """An exported controller of the column, whose setpoints are shifted by ``gain`` times the sum of its errors."""
+
+    def __init__(self, path: Path, gain: float) -> None:
+        self.session, self.gain = onnxruntime.InferenceSession(path), gain
+        self.reset()
+
+    def reset(self) -> None:
+        self.state, self.shift = None, np.zeros(4, np.float32)
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        self.shift[2:] += self.gain * (obs[2:] - obs[:2])
+        state = np.zeros((1, self.session.get_inputs()[1].shape[1]), np.float32) if self.state is None else self.state
+        inputs = {"obs": (obs + self.shift)[None], "state": state, "episode_start": np.array([self.state is None])}
+        action, self.state = self.session.run(None, inputs)
+        return action[0]
+
+
+def actor_offset(folder: Path, seed: int) -> dict[str, Any]:
+    """MBSAC's exported file on the column, alone and with an integrator around it: the cost and both offsets."""
+    plant, path = PLANTS["column"], folder / "column.onnx"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        export_onnx(MBSAC("MlpPolicy", plant.task, seed=seed, **plant.settings).learn_offline(plant.data(seed), 3000), path)
+    controllers = {"alone": Trimmed(path, 0), "trimmed": Trimmed(path, 0.01)}
+    return {
+        name: [cost("column", each), offset(each, (0, 0, 0.1)), offset(each, (0.75, 0, 0))]
+        for name, each in controllers.items()
+    }
+
+
 def figure(folder: Path, seed: int) -> dict[str, Any]:
     logs = Demonstrations.from_table(house.pi_logs(120, seed + 1000), house.OBSERVATIONS, house.ACTIONS)
     drawn = views.figures(fitted("building", folder, seed), ViewOptions(folder, 1, house.OBSERVATIONS, logs))
@@ -356,4 +389,18 @@ def speed(folder: Path, seed: int) -> dict[str, Any]:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "The data may not support")
     plants = column, building, neutralizer, heater, reactor
-    run_parts(__doc__, "logs/mpc", *plants, ablations, forecasts, tanks, returns, actor, figure, pendulum, cartpole, speed)
+    run_parts(
+        __doc__,
+        "logs/mpc",
+        *plants,
+        ablations,
+        forecasts,
+        tanks,
+        returns,
+        actor,
+        actor_offset,
+        figure,
+        pendulum,
+        cartpole,
+        speed,
+    )

@@ -30,7 +30,7 @@ from sb3_ext.metricrl import fitting, losses, natural, rules
 from sb3_ext.metricrl.centres import CentreSearch
 from sb3_ext.metricrl.losses import Anchor, Mixture
 from sb3_ext.metricrl.policies import MetricPolicy
-from sb3_ext.metricrl.rollouts import RawStates
+from sb3_ext.metricrl.rollouts import Guided, RawStates
 from sb3_ext.metricrl.teaching import BestRules, Course, Teacher, verdict
 from sb3_ext.metricrl.validation import RATES, check_normalization, check_settings
 from sb3_ext.onpolicy.base import ExtOnPolicy
@@ -40,7 +40,7 @@ from sb3_ext.onpolicy.units import follow_units, turn_on_scaling
 # What the entropy may fall by in an iteration: the paper's, and the most in a short run; and over a whole run.
 SLOWEST_DECAY, FASTEST_DECAY, TOTAL_DECAY = 0.0075, 0.05, 2.2
 # Imitation ends after this many trials without a gain, or this share of the run. Its noise is a share of the first.
-PATIENCE, IMITATION_SHARE, TAUGHT_NOISE = 2, 0.75, 0.3
+PATIENCE, IMITATION_SHARE, TAUGHT_NOISE = 2, 0.75, 0.1
 # The rollouts between two trials. After imitation, they last as long as a trial if that is longer.
 N_PRACTICES = 3
 
@@ -231,12 +231,20 @@ class MetricRL(ExtOnPolicy):
             self._last_obs, self._last_episode_starts = Border(env).reset(), np.ones(self.n_envs, bool)
             self._on_env_reset()
         self.policy.is_on_trial, is_whole, start = trial is not None, False, self.num_timesteps
+        if self._course is not None and self._course.imitates:
+            env = Guided(env, self._guide)
         try:
             return (is_whole := super().collect_rollouts(env, *args, **kwargs))
         finally:
             self.policy.is_on_trial = False
             if trial and not is_whole and self.num_timesteps > start:
                 trial.clear()
+
+    def _guide(self, actions: np.ndarray) -> np.ndarray:
+        """Untaught rules fall at once, so on their own they would never see the states of a good episode."""
+        assert self._teacher is not None and self._last_episode_starts is not None
+        self._rollout.advice.append(advice := self._teacher(self._rollout.states[-1], self._last_episode_starts))
+        return actions if self.policy.is_on_trial else self._teacher.step_in(actions, advice, self.policy.log_std)
 
     def _rollout_observer(self) -> BaseCallback:
         self._rollout = RawStates()
@@ -288,9 +296,8 @@ class MetricRL(ExtOnPolicy):
     def _compare_with_teacher(self, course: Course, states: Tensor) -> None:
         """On this rollout's states for as long as the teacher is asked, and then on the lessons."""
         lessons, space = course.lessons, self.action_space
-        if course.imitates and self._teacher is not None:
-            actions = self._teacher(np.array(self._rollout.states[:-1]), self.rollout_buffer.episode_starts)
-            lessons = np.hstack([states.cpu().numpy(), actions], dtype=np.float32)
+        if course.imitates:
+            lessons = np.hstack([states.cpu().numpy(), np.concatenate(self._rollout.advice)], dtype=np.float32)
         if lessons is not None:
             low, high = space.low.ravel(), space.high.ravel()  # type: ignore[attr-defined]
             own = self.policy.mean(states.new_tensor(lessons[:, : -len(low)])).cpu().numpy().clip(low, high)

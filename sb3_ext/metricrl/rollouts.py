@@ -1,9 +1,30 @@
 """Follows a rollout in the environment's own units."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_ext.common.normalization import ObservationStatistics
+
+
+class Guided(VecEnvWrapper):
+    """Lets ``guide`` replace the actions on their way to the environments."""
+
+    def __init__(self, venv: VecEnv, guide: Callable[[np.ndarray], np.ndarray]) -> None:
+        super().__init__(venv)
+        self.guide = guide
+
+    def reset(self) -> Any:
+        return self.venv.reset()
+
+    def step(self, actions: np.ndarray) -> Any:
+        return self.venv.step(self.guide(actions))
+
+    def step_wait(self) -> Any:
+        return self.venv.step_wait()
 
 
 class RawStates(BaseCallback):
@@ -15,6 +36,8 @@ class RawStates(BaseCallback):
         # As the agent gets them.
         self.paid: list[np.ndarray] = []
         self.dones: list[np.ndarray] = []
+        # The teacher's actions, for as long as it is asked.
+        self.advice: list[np.ndarray] = []
         self._observe(self.model._last_obs)  # type: ignore[arg-type]
 
     def _observe(self, obs: np.ndarray) -> None:

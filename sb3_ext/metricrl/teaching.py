@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from torch import Tensor
 
 from sb3_ext.common.clone_evidence import N_TRIAL_EPISODES
 from sb3_ext.common.feedback import ControllerBank, make_controller
@@ -20,6 +21,8 @@ MAX_STRETCH = 1000
 WINNING_EPISODES, WINNING_STEPS = 32, 10_000
 # The lessons that are kept from between two fits, however long that was, and of all.
 NEW_LESSONS, MAX_LESSONS = 2000, 20_000
+# The share of the steps between trials that the teacher takes while it is imitated.
+TEACHER_SHARE = 0.5
 
 
 class Teacher:
@@ -42,16 +45,17 @@ class Teacher:
             self.ask = ControllerBank(make_controller(source, "teacher"), n_envs, action_space.shape, "teacher")
 
     def __call__(self, states: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """(steps · environments, d) actions within the bounds, for a rollout's raw states and where its episodes start."""
-        if isinstance(self.ask, Controller):
-            actions = self.ask(states.reshape(-1, *self.shape))
-        else:
-            answers = []
-            for obs, is_start in zip(states, starts, strict=True):
-                self.ask.reset(is_start)
-                answers.append(self.ask(obs.reshape(-1, *self.shape)))
-            actions = np.concatenate(answers)
+        """(environments, d) actions within the bounds, for one step's raw states and where episodes start with it."""
+        if isinstance(self.ask, ControllerBank):
+            self.ask.reset(starts)
+        actions = self.ask(states.reshape(-1, *self.shape))
         return actions.clip(self.space.low, self.space.high).reshape(len(actions), -1)
+
+    def step_in(self, actions: np.ndarray, advice: np.ndarray, log_std: Tensor) -> np.ndarray:
+        """The rules' actions, of which some are replaced by the teacher's, with the same noise."""
+        noisy = np.random.normal(advice, log_std.detach().exp().cpu().numpy())
+        mixed = np.where(np.random.rand(len(actions), 1) < TEACHER_SHARE, noisy, actions.reshape(advice.shape))
+        return mixed.reshape(actions.shape).clip(self.space.low, self.space.high).astype(actions.dtype)
 
 
 def verdict(trial: np.ndarray, to_beat: float) -> float | None:

@@ -75,6 +75,26 @@ def test_the_reward_improves_on_a_poor_teacher():
     assert error(student(model.teacher).learn(6000)) < 1
 
 
+def test_the_teacher_takes_half_of_the_practice_and_no_step_of_a_trial():
+    class Watch(BaseCallback):
+        def _on_step(self):
+            self.model.policy(th.zeros(3, 2))  # A callback's own question is no step.
+            if self.model._course.imitates:
+                steps[self.model.policy.is_on_trial].extend(
+                    self.training_env.get_attr("applied") != self.locals["clipped_actions"]
+                )
+            return True
+
+    class Recorded(Follow):
+        def step(self, action):
+            self.applied = action
+            return super().step(action)
+
+    steps = {False: [], True: []}
+    assert error(student(env=make_vec_env(Recorded, 4)).learn(1500, Watch())) < 0.1
+    assert np.mean(steps[False]) == pytest.approx(0.5, abs=0.1) and steps[True] and not np.any(steps[True])
+
+
 class Sabotage(BaseCallback):
     """Ruins the rules from step 1,000 on."""
 
