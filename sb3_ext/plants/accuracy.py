@@ -76,10 +76,10 @@ def weigh_network(task: Task, data: Sequences, is_held: Tensor, is_thorough: boo
         return {"network_share": float(world.dynamics.share.fill_(1.0))}
     tried = {share: errors(share) for share in (SHARES if world.dynamics.linear_part else [1.0])}
     linear = tried[min(tried)]
-    scores = {share: (left(own, linear) * left(own[:1], linear[:1])) ** 0.5 for share, own in tried.items()}
+    at_once = {share: left(own[:1], linear[:1]) for share, own in tried.items()}
+    scores = {share: (left(own, linear) * at_once[share]) ** 0.5 for share, own in tried.items()}
     # A few lucky or unlucky stretches cannot undo a loss on single steps, nor a plain gain.
-    eligible = [share for share, own in tried.items() if left(own[:1], linear[:1]) <= 1]
-    eligible = [share for share in eligible if share > 0 or unexplained >= PLAINLY_EARNED]
+    eligible = [share for share in tried if at_once[share] <= 1 and (share > 0 or unexplained >= PLAINLY_EARNED)]
     share = min(eligible, key=lambda share: scores[share] / SHARES[share])
     world.dynamics.share.fill_(share)
     world.errors_ahead.copy_(th.stack([tried[share], linear]).sqrt().cummax(1).values)

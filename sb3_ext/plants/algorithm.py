@@ -135,9 +135,11 @@ class ModelBased(ModelLearner):
 
     def _carried(self, state: Any, episode_start: np.ndarray | None) -> tuple[Any, np.ndarray | None]:
         """A history that has appeared in mid-run must not end a run that knows nothing of it."""
-        if self._history_is_new and state is not None and state[0].shape[-1] != self.policy.initial_state(1)[0].shape[-1]:
+        if not self._history_is_new:
+            return state, episode_start
+        if state is not None and state[0].shape[-1] != self.policy.initial_state(1)[0].shape[-1]:
             state = None
-        if not (self._history_is_new and state is None and not np.all(episode_start)):
+        if state is not None or np.all(episode_start):
             return state, episode_start
         warnings.warn("The agent has taken a history. Without its state, predict acts as if an episode began.", stacklevel=3)
         return None, np.ones(1, bool)
