@@ -46,6 +46,15 @@ def surprise(errors: Tensor, usual_error: Tensor, novelty: Tensor) -> Tensor:
     return (errors.abs() * (-2 * novelty[:, None]).exp()).median(0).values / usual_error.clamp(min=LEAST_ERROR)
 
 
+def lasting_surprise(new: Tensor, learned: Tensor) -> Tensor:
+    """(outputs,) the surprise of new steps, less as far as training has removed that of the doubtful steps before them.
+
+    A place or a reward that has only been found is soon learned, and what contradicts the older steps stays wrong. A faulty
+    sensor can be learned in part too, so an observation keeps the geometric mean of the two.
+    """
+    return new.minimum(th.cat([(new * learned)[:-1].sqrt(), learned[-1:]]))
+
+
 def next_evidence(evidence: float, surprise: float, n_steps: int) -> float:
     """A cumulative sum (Page's CUSUM) of each step's surprise beyond 1, which never falls below 0."""
     return max(evidence + n_steps * (surprise - 1), 0.0)
@@ -130,10 +139,9 @@ class Regimes(Part):
             return None
         if self.before is None and is_in_doubt:
             self.before, self.onset = _snapshot(task, ledger.regime), int(new.rows.min())
-        # A reward that has only been found is soon learned. One that contradicts the older steps stays wrong.
         learned = data.take((data.rows >= self.onset) & (data.rows < first)).newest(ENOUGH_DATA)
         is_lasting = self.before is not None and len(learned.rows) > 0
-        own[-1].clamp_(max=float(_surprise_of(world, learned.steps, judges_reward)[-1]) if is_lasting else 1)
+        own = lasting_surprise(own, _surprise_of(world, learned.steps, judges_reward) if is_lasting else th.ones_like(own))
         self.evidence = next_evidence(self.evidence, float(own.max()), n_steps)
         if self.evidence == 0 and (is_lasting or not is_in_doubt):
             self.before = None

@@ -21,6 +21,12 @@ def test_an_error_surprises_less_where_the_model_knew_that_it_was_unsure():
     assert drift.surprise(errors, usual, th.full((40,), 5.0).log()).tolist() == pytest.approx([3 / 25, 0.5 / 25])
 
 
+def test_a_surprise_counts_less_if_training_has_removed_the_one_before_it():
+    """The last output is the reward."""
+    new, learned = th.tensor([2.0, 16, 2, 16]), th.tensor([0.125, 1, 8, 0.25])
+    assert drift.lasting_surprise(new, learned).tolist() == pytest.approx([0.5, 4, 2, 0.25])
+
+
 @pytest.mark.parametrize(
     ("size", "n_steps", "surprises", "first_alarm"),
     [
