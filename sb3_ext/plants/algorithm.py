@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from tqdm.auto import tqdm
 
 from sb3_ext.common.arguments import require_count, resolve_function
-from sb3_ext.common.feedback import pickled, try_controller
+from sb3_ext.common.feedback import try_controller
 from sb3_ext.common.patching import shadowed
 from sb3_ext.common.replay import close_episodes
 from sb3_ext.common.saved_models import ModelPath, pickled_names
@@ -28,7 +28,7 @@ from sb3_ext.demonstrations.loading import DemonstrationsLike
 from sb3_ext.plants import diagnostics, gate, logs, own_loop, questions, saved_steps
 from sb3_ext.plants.forecast import Forecaster, ReturnEstimate, Simulation
 from sb3_ext.plants.learning import PARTS, ModelLearner
-from sb3_ext.plants.saved_functions import FUNCTIONS, Missing, find_missing
+from sb3_ext.plants.saved_functions import FUNCTIONS, Missing, find_missing, find_unsavable
 
 SelfModel = TypeVar("SelfModel", bound="ModelBased")
 
@@ -391,10 +391,7 @@ class ModelBased(ModelLearner):
         if self._is_trained() and (self.backup_policy is not None or not self._has_limits()) and callable(self.warmup_policy):
             # It has done its part, and whoever loads the model need not have its code.
             saved["warmup_policy"] = None
-        for name in FUNCTIONS:
-            if name not in saved and pickled(getattr(self, name, None)) is None:
-                warnings.warn(f"{name} cannot be pickled, so it is not saved. Give {name} to load.", stacklevel=2)
-                saved[name] = Missing(name, "it could not be pickled")
+        saved |= find_unsavable({name: getattr(self, name, None) for name in FUNCTIONS if name not in saved})
         if self._steps is not None and self.world_model.n_fits > 0:
             with training_threads(self.policy):
                 self._record.renew(self._task(), self._steps)

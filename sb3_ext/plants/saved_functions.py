@@ -5,13 +5,15 @@ import json
 import pickle
 import re
 import sys
+import warnings
 import zipfile
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from stable_baselines3.common.save_util import open_path
 
+from sb3_ext.common.feedback import pickled
 from sb3_ext.common.saved_models import ModelPath, model_file
 
 FUNCTIONS = ("reward_fn", "termination_fn", "constraint_fn", "start_state_fn", "warmup_policy", "backup_policy")
@@ -30,6 +32,14 @@ class Missing:
 
     def __call__(self, *arguments: Any) -> NoReturn:
         raise ValueError(str(self))
+
+
+def find_unsavable(functions: Mapping[str, Any]) -> dict[str, Missing]:
+    """Those that cannot be pickled, each with a warning."""
+    names = [name for name, function in functions.items() if pickled(function) is None]
+    for name in names:
+        warnings.warn(f"{name} cannot be pickled, so it is not saved. Give {name} to load.", stacklevel=3)
+    return {name: Missing(name, "it could not be pickled") for name in names}
 
 
 def unpickle(content: bytes, python: str | None) -> Any:
