@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch as th
@@ -26,11 +26,11 @@ from sb3_ext.common.reward_unit import RewardTotals, totals_of_old_model
 from sb3_ext.common.saved_models import ModelPath
 from sb3_ext.common.schedules import ScheduleLike
 from sb3_ext.common.stopping import at_end_of_learning
-from sb3_ext.metricrl import fitting, losses, natural, rules
+from sb3_ext.metricrl import fitting, losses, natural, paper_update, rules
 from sb3_ext.metricrl.centres import CentreSearch
-from sb3_ext.metricrl.losses import Anchor, Mixture
+from sb3_ext.metricrl.losses import Anchor
 from sb3_ext.metricrl.policies import MetricPolicy
-from sb3_ext.metricrl.rollouts import Guided, RawStates
+from sb3_ext.metricrl.rollouts import Guided, RawStates, Samples
 from sb3_ext.metricrl.teaching import BestRules, Course, Teacher, verdict
 from sb3_ext.metricrl.validation import RATES, check_normalization, check_settings
 from sb3_ext.onpolicy.base import ExtOnPolicy
@@ -43,14 +43,6 @@ SLOWEST_DECAY, FASTEST_DECAY, TOTAL_DECAY = 0.0075, 0.05, 2.2
 PATIENCE, IMITATION_SHARE, TAUGHT_NOISE = 2, 0.75, 0.1
 # The rollouts between two trials. After imitation, they last as long as a trial if that is longer.
 N_PRACTICES = 3
-
-
-class Samples(NamedTuple):
-    """A rollout's raw states, its actions as offsets from the default expert's, and their standardised advantages."""
-
-    states: Tensor
-    actions: Tensor
-    advantages: Tensor
 
 
 class MetricRL(ExtOnPolicy):
@@ -403,11 +395,7 @@ class MetricRL(ExtOnPolicy):
             self.policy.scatter(samples.states)
         else:
             self.policy.centres[0] = samples.states[0]
-            self._centre_on_best(th.arange(1, self.n_experts, device=self.device), samples)
-
-    def _centre_on_best(self, experts: Tensor, samples: Samples) -> None:
-        rows = samples.advantages.argsort(descending=True, stable=True)[: len(experts)]
-        self.policy.centres[experts], self.policy.actions[experts] = samples.states[rows], samples.actions[rows]
+            paper_update.centre_on_best(self.policy, th.arange(1, self.n_experts, device=self.device), samples)
 
     @th.no_grad()
     def _move_centres(self, samples: Samples, anchor: Anchor) -> tuple[int, int]:
@@ -420,7 +408,7 @@ class MetricRL(ExtOnPolicy):
             )
             policy.centres[experts], n_swapped = samples.states[rows], len(experts)
         if self.delete and (n_deleted := len(experts := search.deletable(policy.centres / scale, policy.mixture))):
-            self._centre_on_best(experts, samples)
+            paper_update.centre_on_best(policy, experts, samples)
             policy.weights[experts] = search.refill_weight(policy.centres / scale, policy.mixture, experts)
         return n_swapped, n_deleted
 
@@ -435,30 +423,13 @@ class MetricRL(ExtOnPolicy):
         return None if floor is None else floor + self.policy.log_action_unit.sum().item()
 
     def _improve_by_projections(self, samples: Samples, anchor: Anchor, min_entropy: float | None, hold_weights: bool) -> None:
-        """Ascend the surrogate through the projections, and then project once on all the data."""
-        policy, optimizer, max_kl = self.policy, self.policy.expert_optimizer, self._kl_bound
-        for group, name in zip(optimizer.param_groups, RATES, strict=True):
+        policy = self.policy
+        for group, name in zip(policy.expert_optimizer.param_groups, RATES, strict=True):
             group["lr"] = self._now(name) * (
                 policy.log_action_unit.mean().exp().item() if name == "action_learning_rate" else 1
             )
-        phi, old = policy.closeness(samples.states), Mixture(*(parameter.detach().clone() for parameter in policy.mixture))
-        new = policy.mixture._replace(weights=old.weights) if hold_weights else policy.mixture
-        old_log_prob, start = losses.log_density(samples.actions, *anchor), losses.mixture_mean(phi, old.weights, old.actions)
-        for rows in self._minibatches(self.n_epochs):
-            some_phi, some_anchor = phi[rows], anchor._replace(mean=anchor.mean[rows])
-            if hold_weights and losses.mean_kl(start[rows], some_anchor) >= max_kl:
-                # On these states, moving the centres has used up the bound.
-                continue
-            weights, actions, log_std = losses.project(some_phi, new, old, some_anchor, max_kl, min_entropy)
-            log_prob = losses.log_density(samples.actions[rows], losses.mixture_mean(some_phi, weights, actions), log_std)
-            optimizer.zero_grad()
-            (-((log_prob - old_log_prob[rows]).exp() * samples.advantages[rows]).mean()).backward()
-            optimizer.step()
-        with th.no_grad():
-            for parameter, value in zip(
-                policy.mixture, losses.project(phi, new, old, anchor, max_kl, min_entropy), strict=True
-            ):
-                parameter.copy_(value)
+        batches = self._minibatches(self.n_epochs)
+        paper_update.ascend(policy, samples, anchor, batches, self._kl_bound, min_entropy, hold_weights)
         if min_entropy is not None:
             self.logger.record("train/entropy_floor", min_entropy)
 

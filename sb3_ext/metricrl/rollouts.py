@@ -1,13 +1,22 @@
 """Follows a rollout in the environment's own units."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from torch import Tensor
 
 from sb3_ext.common.normalization import ObservationStatistics
+
+
+class Samples(NamedTuple):
+    """A rollout's raw states, its actions as offsets from the default expert's, and their standardised advantages."""
+
+    states: Tensor
+    actions: Tensor
+    advantages: Tensor
 
 
 class Guided(VecEnvWrapper):
