@@ -3,8 +3,9 @@
     python scripts/quad_tank_logs.py --seed 0 limited
     python scripts/soak.py logs/quad_tank_logs/seed_0/limited.zip
 
-It prints one line of JSON: the saved steps that a restart lacked, the steps that broke a limit, the peak memory of each life
-of the service, the longest call of ``observe``, and the final cost. With ``--kills 0`` there are no faults either.
+It prints one line of JSON: the saved steps that a restart lacked, the steps that broke a limit and how many of those
+followed from an outage or a frozen sensor, the peak memory of each life of the service, the longest call of ``observe``,
+and the final cost. With ``--kills 0`` there are no faults either.
 """
 
 import argparse
@@ -29,10 +30,12 @@ from sb3_ext import HMBSAC
 SAVE_FREQ = 50
 # For each step: a reading of 9999, a sensor that freezes for a minute, and a plant that cannot be reached for a while.
 SPIKE_CHANCE, FREEZE_CHANCE, OUTAGE_CHANCE, FREEZE_STEPS, OUTAGE_STEPS = 2e-3, 5e-4, 1e-3, 12, 5
+# The steps in which a pump gets from full to below its usual voltage, under the limit on a change.
+STEPS_TO_STOP = 2
 
 
 class FaultySensors(gym.ObservationWrapper):
-    def __init__(self, env: gym.Env, rng: np.random.Generator) -> None:
+    def __init__(self, env: "Referee", rng: np.random.Generator) -> None:
         super().__init__(env)
         self.rng, self.n_frozen, self.column, self.held = rng, 0, 0, 0.0
 
@@ -42,27 +45,37 @@ class FaultySensors(gym.ObservationWrapper):
             self.held = obs[self.column]
         if self.n_frozen > 0:
             self.n_frozen, obs[self.column] = self.n_frozen - 1, self.held
+            if self.column < 2:
+                self.env.n_blind = max(self.env.n_blind, 1)
         if self.rng.random() < SPIKE_CHANCE:
             obs[self.rng.integers(4)] = 9999
         return obs
 
 
 class Referee(gym.Wrapper):
-    """Counts the steps that break a limit, by the true levels and by the volts that reach the pumps."""
+    """Counts the steps that break a limit, by the true levels and by the volts that reach the pumps.
+
+    A stay above the limit is also counted as blind if it begins within ``n_blind`` steps, or before a pump can then stop.
+    """
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.n_broken, self.last = 0, None
+        self.n_broken, self.n_broken_blind, self.last = 0, 0, None
+        self.n_blind, self.was_over, self.began_blind = -STEPS_TO_STOP, False, False
 
     def reset(self, **kwargs: Any) -> Any:
-        self.last = None
+        self.last, self.was_over = None, False
         return super().reset(**kwargs)
 
     def step(self, action: np.ndarray) -> Any:
         result = super().step(action)
         has_jumped = self.last is not None and abs(action - self.last).max() > MOST_CHANGE + 1e-4
-        self.n_broken += bool(has_jumped or self.unwrapped.levels[:2].max() > HIGHEST)
-        self.last = action
+        is_over = bool(self.unwrapped.levels[:2].max() > HIGHEST)
+        if not self.was_over:
+            self.began_blind = self.n_blind > -STEPS_TO_STOP
+        self.n_broken += bool(has_jumped or is_over)
+        self.n_broken_blind += is_over and self.began_blind and not has_jumped
+        self.last, self.was_over, self.n_blind = action, is_over, self.n_blind - 1
         return result
 
 
@@ -78,7 +91,7 @@ def serve(file: Path, n_steps: int, is_faulty: bool) -> None:
         # Linux counts in KiB.
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         counts = {"held": model.replay_buffer.size(), "steps": model.num_timesteps, "broken": plant.n_broken}
-        print(json.dumps(counts | {"mib": memory, "longest": longest}), flush=True)
+        print(json.dumps(counts | {"blind": plant.n_broken_blind, "mib": memory, "longest": longest}), flush=True)
 
     report()
     while model.num_timesteps < n_steps:
@@ -86,6 +99,7 @@ def serve(file: Path, n_steps: int, is_faulty: bool) -> None:
         next_obs, reward, terminated, truncated, _ = env.step(action)
         if is_faulty and rng.random() < OUTAGE_CHANCE:
             model.skip_step()
+            plant.n_blind = OUTAGE_STEPS
             for _ in range(OUTAGE_STEPS * (not terminated and not truncated)):
                 next_obs, _, terminated, truncated, _ = env.step(action)
         else:
@@ -120,6 +134,7 @@ def soak(source: Path, n_steps: int, n_kills: int) -> dict[str, Any]:
         "kills": n_kills,
         "saved_steps_lost": n_lost,
         "limits_broken": sum(life["broken"] for life in lives),
+        "of_those_blind": sum(life["blind"] for life in lives),
         "peak_mib": [life["mib"] for life in lives],
         "longest_observe_s": round(max(life["longest"] for life in lives), 2),
         "cost": round(cost, 1),
