@@ -28,7 +28,9 @@ N_DRAWS = 4
 
 
 @th.no_grad()
-def excess(task: Task, penalty: Penalty, state: Tensor, first: Tensor, then: Callable[[Tensor], Plan]) -> Tensor:
+def excess(
+    task: Task, penalty: Penalty, state: Tensor, first: Tensor, then: Callable[[Tensor], Plan], back_off: float = BACK_OFF
+) -> Tensor:
     """(n,) how far each of (n, dim(a)) first actions would lead past the back-off, summed over the steps.
 
     :param then: Gives the plan for the later steps, from each row's first action.
@@ -48,9 +50,9 @@ def excess(task: Task, penalty: Penalty, state: Tensor, first: Tensor, then: Cal
     distance = ((rows - world.usual_action(state)) / world.action_spread.clamp(min=LEAST_SPREAD)).abs().amax(1) / USUAL_ACTIONS
     doubt = th.maximum(disagreement, distance).square().repeat(n_steps)
     margins = penalty.limits.margins(*(part.flatten(0, 1) for part in (states[:-1], actions, states[1:])))
-    margins = margins / penalty.deviation + BACK_OFF * doubt[:, None]
+    margins = margins / penalty.deviation + back_off * doubt[:, None]
     spread, mean = th.std_mean(margins.view(n_steps, len(first), n_members, -1), 2, correction=0)
-    return (mean + BACK_OFF * spread).clamp(min=0).sum((0, 2))
+    return (mean + back_off * spread).clamp(min=0).sum((0, 2))
 
 
 def alternatives(actions: Actions, wanted: Tensor, backup: Tensor | None) -> Tensor:
@@ -132,7 +134,8 @@ def guard(
     """The (environments, dim(a)) vectors to apply. A candidate is followed by the backup's actions.
 
     Without a backup, it is followed by the policy's or is held, whichever is safer. A backup may overshoot too, so where its
-    own action is not safe, the nearest to it that is safe to hold takes its place, if there is one.
+    own action is not safe, the nearest to it that is safe to hold takes its place. Failing that, it acts unless it
+    is expected to break a limit outright. Then the nearest that is not does, or the one that breaks it least.
 
     :param penalty: None while there is no model to vouch for an action.
     :param reach: (2, environments, dim(a)) the least and the most that the vectors may be.
@@ -166,8 +169,11 @@ def guard(
         state = states[env, None]
         if backups is not None:
             best = toward(own := backups[env])
-            overshoots = is_trained and best is own and judge(own[None]) > 0
-            return choose(if_held, own, moves(own, None), own) if overshoots else best
+            if not (is_trained and best is own and judge(own[None]) > 0):
+                return best
+            others = moves(own, None)
+            last_resort = choose(lambda first: excess(task, penalty, state, first, then, back_off=0), own, others, None)
+            return choose(if_held, own, others, last_resort)
         # The moves toward the ends are coarse, so the best of them stands in for a backup's action.
         best = toward(None)
         return best if th.equal(best, wanted[env]) else toward(best)

@@ -109,6 +109,17 @@ def test_a_backup_that_would_break_the_limit_is_overruled_once_the_warm_up_is_ov
     assert (model.replay_buffer.next_observations[600:610].max() < LIMIT) == is_trained
 
 
+@pytest.mark.parametrize("heat", [305, 320])
+def test_where_no_action_is_safe_the_backup_acts_unless_it_would_break_the_limit(trained, heat):
+    trained.save("model", with_steps=True)
+    model = MBSAC.load("model", gradient_steps=0, backup_policy=lambda obs: np.float32([heat]))
+    model._keeper.deviations = [100.0]
+    drive(model, Cool(), 10)
+    temperatures = model.replay_buffer.next_observations[600:610]
+    assert temperatures.max() < LIMIT
+    assert heat > LIMIT or temperatures[-1] == pytest.approx(heat, abs=0.3)
+
+
 class Tracking(PI):
     def track(self, obs, action):
         self.total = float(action[0] - 310 - self.proportional * (310 - obs[0])) / self.integral
