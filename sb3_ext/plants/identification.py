@@ -150,9 +150,9 @@ class _Trial:
         return self._shares(predict, n_models)
 
     def _shares(self, predict: Predict, n_models: int) -> Tensor:
+        """(models, folds, observations) for those that are not known."""
         squares = errors_ahead(predict, self.widest, self.steps, self.rows.repeat(1, n_models), self.is_known)
-        shares = squares.unflatten(1, (n_models, -1)).mean((0, 2)) / self.of_no_change
-        return shares.nan_to_num(0.0, 1.0).clamp(max=1)[:, ~self.is_known]
+        return (squares.unflatten(1, (n_models, N_FOLDS, -1)).mean((0, 3)) / self.of_no_change)[..., ~self.is_known]
 
     def by_model(self, predict: Predict, window: Window) -> Tensor:
         columns = window.columns_in(self.widest).to(self.inputs.device)
@@ -168,6 +168,11 @@ class _Trial:
         used = masks.any(0)
         networks = _fold_networks(self.inputs[:, used], _standardised(self.changes), masks[:, used])
         return self._errors(lambda inputs: networks(inputs[..., used]), len(windows))
+
+
+def pooled(shares: Tensor, n_folds: int = N_FOLDS) -> Tensor:
+    """(models, observations) the mean of so many of the least (models, folds, observations), and at most 1."""
+    return shares.sort(1).values[:, :n_folds].mean(1).nan_to_num(0.0, 1.0).clamp(max=1)
 
 
 def choose_window(
@@ -193,22 +198,29 @@ def choose_window(
         is_tied = errors[:, gains].mean(1) <= to_tie[0] * least[:, gains].mean(1).min() + to_tie[1]
         return windows[int(is_tied.int().argmax())]
 
-    errors = trial.by_regression(tried)
+    errors = pooled(trial.by_regression(tried))
     gains = to_tie[0] * errors.amin(0) + to_tie[1] < errors[0]
     if not (gains & is_judged[~is_known]).any() or not is_worth(errors.amin(0), errors[0]):
         return window
     best = shortest(tried, errors, errors)
     shorter = tried[: tried.index(best) + 1]
-    best = shortest(fewer := [(best[0], n_actions) for _, n_actions in shorter], trial.by_regression(fewer), errors)
-    best = shortest(fewer := [(n_changes, best[1]) for n_changes, _ in shorter], trial.by_regression(fewer), errors)
+    best = shortest(fewer := [(best[0], n_actions) for _, n_actions in shorter], pooled(trial.by_regression(fewer)), errors)
+    best = shortest(fewer := [(n_changes, best[1]) for n_changes, _ in shorter], pooled(trial.by_regression(fewer)), errors)
     # Past changes tell of a hidden state only beside the actions that went with them.
     best = best[0], max(best)
     # A past also makes up for a regression's lack of power, so networks must confirm the gain.
     windows = [present, tried[1], best]
-    errors = trial.by_regression(windows).minimum(trial.by_network(windows))
-    errors[0] = errors[0] if own is None else errors[0].minimum(trial.by_model(own, window))
-    best = shortest(windows[1:], errors[1:], errors[1:])
-    return Window(*window[:2], *best) if is_worth(errors[windows.index(best)], errors[0]) else window
+    kinds = [trial.by_regression(windows), trial.by_network(windows)]
+
+    def least(index: int, n_folds: int = N_FOLDS) -> Tensor:
+        models = [kind[index] for kind in kinds] + ([trial.by_model(own, window)] if index == 0 and own is not None else [])
+        return pooled(th.stack(models), n_folds).amin(0)
+
+    errors = th.stack([least(1), least(2)])
+    index = windows.index(shortest(windows[1:], errors, errors))
+    # On a stretch that lies apart from the others, any model may run away. So the gain must show on the easier half too.
+    is_confirmed = all(is_worth(least(index, n), least(0, n)) for n in (N_FOLDS, N_FOLDS // 2))
+    return Window(*window[:2], *windows[index]) if is_confirmed else window
 
 
 class Roles(NamedTuple):

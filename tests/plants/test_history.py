@@ -69,6 +69,16 @@ def test_a_hidden_velocity_gets_past_observations_and_a_whole_state_gets_none():
     assert window.n_actions >= window.n_changes > 0
 
 
+def test_a_past_that_only_makes_up_for_one_stretch_that_lies_apart_is_not_taken():
+    """The state is whole. Its drift turns over in the first stretch, which no model can tell from the others."""
+    rng, obs = np.random.default_rng(0), [np.float32([0, -1])]
+    actions = rng.uniform(-1, 1, 400)
+    for action in actions:
+        level, place = obs[-1]
+        obs.append(np.float32([0.95 * level + 0.1 * action + 0.1 * (place < -0.6), place + 0.005]))
+    assert choose_window(sequences(one_run(np.array(obs), actions)), Window(2, 1), *all_judged(2)) == Window(2, 1)
+
+
 def test_errors_on_steps_unlike_those_learned_from_do_not_ask_for_a_history(monkeypatch):
     def run(n_steps, gain):
         obs = np.zeros((n_steps + 1, 1), dtype=np.float32)
