@@ -23,6 +23,8 @@ MIN_NEW_STEPS = 15
 # The least error that counts as large, in deviations of the target. A reward often has sharp edges, which a model rounds
 # off, and an agent may come to rest on one.
 LEAST_ERROR, LEAST_REWARD_ERROR = 0.1, 0.4
+# How much larger the normal errors are that a hundredth exceed than those that a tenth do.
+NORMAL_TAIL = 2.576 / 1.645
 # An earlier regime is back if its model's surprise is no more than this. Without a change, it is about 0.4.
 AS_BEFORE = 0.7
 MAX_KEPT = 4
@@ -36,6 +38,16 @@ ENOUGH_DATA = 2000
 RIDGE = 10.0
 
 
+def usual_limit(errors: Tensor) -> Tensor:
+    """(outputs,) what a tenth of (n, outputs) held-out errors exceed, the oldest first. The last output is the reward.
+
+    A model is far worse in some places, as at an impact, and an agent may stay in one. So for an observation the limit is at
+    least that of normal errors with as long a tail. The newest steps have no say in that, since a change may have begun.
+    """
+    tail = errors[: math.ceil(0.75 * len(errors)), :-1].abs().quantile(0.99, dim=0)
+    return errors.abs().quantile(0.9, dim=0).maximum(nn.functional.pad(tail / NORMAL_TAIL, (0, 1)))
+
+
 def surprise(errors: Tensor, usual_error: Tensor, novelty: Tensor) -> Tensor:
     """(outputs,) the median error of new steps, as a share of the usual limit. Above 1, they speak for a change.
 
@@ -44,15 +56,6 @@ def surprise(errors: Tensor, usual_error: Tensor, novelty: Tensor) -> Tensor:
     :param errors: (n, outputs), scaled. ``novelty`` is (n,).
     """
     return (errors.abs() * (-2 * novelty[:, None]).exp()).median(0).values / usual_error.clamp(min=LEAST_ERROR)
-
-
-def lasting_surprise(new: Tensor, learned: Tensor) -> Tensor:
-    """(outputs,) the surprise of new steps, less as far as training has removed that of the doubtful steps before them.
-
-    A place or a reward that has only been found is soon learned, and what contradicts the older steps stays wrong. A faulty
-    sensor can be learned in part too, so an observation keeps the geometric mean of the two.
-    """
-    return new.minimum(th.cat([(new * learned)[:-1].sqrt(), learned[-1:]]))
 
 
 def next_evidence(evidence: float, surprise: float, n_steps: int) -> float:
@@ -139,9 +142,10 @@ class Regimes(Part):
             return None
         if self.before is None and is_in_doubt:
             self.before, self.onset = _snapshot(task, ledger.regime), int(new.rows.min())
+        # A reward that has only been found is soon learned. One that contradicts the older steps stays wrong.
         learned = data.take((data.rows >= self.onset) & (data.rows < first)).newest(ENOUGH_DATA)
         is_lasting = self.before is not None and len(learned.rows) > 0
-        own = lasting_surprise(own, _surprise_of(world, learned.steps, judges_reward) if is_lasting else th.ones_like(own))
+        own[-1].clamp_(max=float(_surprise_of(world, learned.steps, judges_reward)[-1]) if is_lasting else 1)
         self.evidence = next_evidence(self.evidence, float(own.max()), n_steps)
         if self.evidence == 0 and (is_lasting or not is_in_doubt):
             self.before = None

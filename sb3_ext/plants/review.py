@@ -41,7 +41,7 @@ def steps_of_fit(n_new: int, n_steps: int) -> int:
 
 
 class Lesson(NamedTuple):
-    """The real steps of a fit, some of those that the dynamics do not learn from, and the share of the data left out."""
+    """The real steps of a fit, some that the dynamics do not learn from, by age, and the share of the data left out."""
 
     data: Sequences
     holdout: Transitions
@@ -164,6 +164,7 @@ class Reviewer(Part):
             world.recentre(regressed)
         world.dynamics.before_fit(*world.units().scale_steps(regressed))
         held = (is_held & (data.has_outcome | ~data.has_outcome[is_held].any())).nonzero().flatten()
+        held = held[data.rows[held].argsort(stable=True)]
         return Lesson(data, data.steps.take(held[losses.spaced(len(held), N_VISITED)]), missing)
 
     @th.no_grad()
@@ -177,7 +178,7 @@ class Reviewer(Part):
         world.visited[n_kept:] = sample.obs[n_kept:]
         if missing == 0:
             world.n_fitted_on = len(replay)
-            world.usual_error.copy_(errors.abs().quantile(0.9, dim=0))
+            world.usual_error.copy_(drift.usual_limit(errors))
             world.held_out_errors.copy_((errors[:, :-1] * units.change_std)[th.arange(N_VISITED) % len(errors)])
             deviations = world.predict(sample.obs, sample.action).epistemic_std
             world.familiar.copy_(losses.familiar_deviations(deviations, 0.9))

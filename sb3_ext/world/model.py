@@ -99,7 +99,7 @@ class WorldModel(nn.Module):
     is_exogenous: Tensor
     is_cause: Tensor
     is_held: Tensor
-    # Errors on held-out steps, in the observations' units, and the scaled error that a tenth exceed, the reward's included.
+    # Errors on held-out steps, in the observations' units, and the scaled limit of a usual one, the reward's included.
     held_out_errors: Tensor
     usual_error: Tensor
     # (2, steps, observations) the largest held-out RMS error up to so many steps ahead, and that of the linear part alone.

@@ -21,10 +21,11 @@ def test_an_error_surprises_less_where_the_model_knew_that_it_was_unsure():
     assert drift.surprise(errors, usual, th.full((40,), 5.0).log()).tolist() == pytest.approx([3 / 25, 0.5 / 25])
 
 
-def test_a_surprise_counts_less_if_training_has_removed_the_one_before_it():
-    """The last output is the reward."""
-    new, learned = th.tensor([2.0, 16, 2, 16]), th.tensor([0.125, 1, 8, 0.25])
-    assert drift.lasting_surprise(new, learned).tolist() == pytest.approx([0.5, 4, 2, 0.25])
+@pytest.mark.parametrize(("wrong", "limit"), [(slice(0), 1.645), (slice(0, 600), 20 / 1.566), (slice(-600, None), 1.8)])
+def test_rare_large_errors_widen_an_observations_limit_unless_they_are_the_newest(wrong, limit):
+    errors = th.randn(20_000, 2, generator=th.Generator().manual_seed(0))
+    errors[wrong] = 20.0
+    assert drift.usual_limit(errors)[0] == pytest.approx(limit, rel=0.03) and drift.usual_limit(errors)[1] < 1.9
 
 
 @pytest.mark.parametrize(
