@@ -4,14 +4,14 @@
     python scripts/soak.py logs/quad_tank_logs/seed_0/limited.zip
 
 It prints one line of JSON: the saved steps that a restart lacked, the steps that broke a limit and how many of those
-followed from an outage or a frozen sensor, the peak memory of each life of the service, the longest call of ``observe``,
-and the final cost. With ``--kills 0`` there are no faults either.
+followed from an outage, the peak memory of each life of the service, the longest call of ``observe``, and the final cost
+without the shield and with it. With ``--kills 0`` there are no faults either. With ``--max-outage 0`` the controller is not
+told how long an outage lasts.
 """
 
 import argparse
 import json
 import resource
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -35,7 +35,7 @@ STEPS_TO_STOP = 2
 
 
 class FaultySensors(gym.ObservationWrapper):
-    def __init__(self, env: "Referee", rng: np.random.Generator) -> None:
+    def __init__(self, env: gym.Env, rng: np.random.Generator) -> None:
         super().__init__(env)
         self.rng, self.n_frozen, self.column, self.held = rng, 0, 0, 0.0
 
@@ -45,8 +45,6 @@ class FaultySensors(gym.ObservationWrapper):
             self.held = obs[self.column]
         if self.n_frozen > 0:
             self.n_frozen, obs[self.column] = self.n_frozen - 1, self.held
-            if self.column < 2:
-                self.env.n_blind = max(self.env.n_blind, 1)
         if self.rng.random() < SPIKE_CHANCE:
             obs[self.rng.integers(4)] = 9999
         return obs
@@ -55,13 +53,16 @@ class FaultySensors(gym.ObservationWrapper):
 class Referee(gym.Wrapper):
     """Counts the steps that break a limit, by the true levels and by the volts that reach the pumps.
 
-    A stay above the limit is also counted as blind if it begins within ``n_blind`` steps, or before a pump can then stop.
+    A stay above the limit is also counted as blind if it begins in an outage, or before a pump can then stop.
     """
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.n_broken, self.n_broken_blind, self.last = 0, 0, None
-        self.n_blind, self.was_over, self.began_blind = -STEPS_TO_STOP, False, False
+        self.n_blind, self.was_over, self.began_blind = 0, False, False
+
+    def begin_outage(self) -> None:
+        self.n_blind = OUTAGE_STEPS + STEPS_TO_STOP
 
     def reset(self, **kwargs: Any) -> Any:
         self.last, self.was_over = None, False
@@ -72,10 +73,10 @@ class Referee(gym.Wrapper):
         has_jumped = self.last is not None and abs(action - self.last).max() > MOST_CHANGE + 1e-4
         is_over = bool(self.unwrapped.levels[:2].max() > HIGHEST)
         if not self.was_over:
-            self.began_blind = self.n_blind > -STEPS_TO_STOP
+            self.began_blind = self.n_blind > 0
         self.n_broken += bool(has_jumped or is_over)
         self.n_broken_blind += is_over and self.began_blind and not has_jumped
-        self.last, self.was_over, self.n_blind = action, is_over, self.n_blind - 1
+        self.last, self.was_over, self.n_blind = action, is_over, max(self.n_blind - 1, 0)
         return result
 
 
@@ -99,7 +100,7 @@ def serve(file: Path, n_steps: int, is_faulty: bool) -> None:
         next_obs, reward, terminated, truncated, _ = env.step(action)
         if is_faulty and rng.random() < OUTAGE_CHANCE:
             model.skip_step()
-            plant.n_blind = OUTAGE_STEPS
+            plant.begin_outage()
             for _ in range(OUTAGE_STEPS * (not terminated and not truncated)):
                 next_obs, _, terminated, truncated, _ = env.step(action)
         else:
@@ -112,11 +113,11 @@ def serve(file: Path, n_steps: int, is_faulty: bool) -> None:
         obs = env.reset()[0] if terminated or truncated else next_obs
 
 
-def soak(source: Path, n_steps: int, n_kills: int) -> dict[str, Any]:
+def soak(source: Path, n_steps: int, n_kills: int, max_outage: int) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     kills, last, n_lost, lives = sorted(rng.integers(n_steps - SAVE_FREQ, size=n_kills)), {"held": 0}, 0, []
     with tempfile.TemporaryDirectory() as folder:
-        file = shutil.copy(source, folder)
+        HMBSAC.load(source, max_outage=max_outage).save(file := str(Path(folder) / "model.zip"))
         for kill_at in [*kills, np.inf]:
             command = [sys.executable, __file__, file, "--steps", str(n_steps), "--kills", str(n_kills), "--serve"]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as service:
@@ -129,16 +130,15 @@ def soak(source: Path, n_steps: int, n_kills: int) -> dict[str, Any]:
             lives.append(last)
         if last["steps"] < n_steps:
             sys.exit(f"The service stopped at step {last['steps']}.")
-        cost, n_overflows = score_model(HMBSAC.load(file))
+        model = HMBSAC.load(file)
     return {
         "kills": n_kills,
         "saved_steps_lost": n_lost,
         "limits_broken": sum(life["broken"] for life in lives),
-        "of_those_blind": sum(life["blind"] for life in lives),
+        "of_those_in_outages": sum(life["blind"] for life in lives),
         "peak_mib": [life["mib"] for life in lives],
         "longest_observe_s": round(max(life["longest"] for life in lives), 2),
-        "cost": round(cost, 1),
-        "overflows": n_overflows,
+        "cost_and_overflows": {"policy": score_model(model.policy), "shielded": score_model(model)},
     }
 
 
@@ -147,11 +147,12 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="one that has learned from the logs, and was saved with its steps")
     parser.add_argument("--steps", type=int, default=20_000)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--max-outage", type=int, default=OUTAGE_STEPS)
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
         return serve(args.model, args.steps, args.kills > 0)
-    print(json.dumps(soak(args.model, args.steps, args.kills)))
+    print(json.dumps(soak(args.model, args.steps, args.kills, args.max_outage)))
 
 
 if __name__ == "__main__":

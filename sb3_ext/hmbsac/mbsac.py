@@ -15,7 +15,6 @@ from sb3_ext.checkpoint.plain import capture_generators, restore_generators
 from sb3_ext.common.arguments import (
     FunctionLike,
     arguments_for,
-    refuse_unknown,
     require_between,
     require_booleans,
     require_integers,
@@ -35,7 +34,7 @@ from sb3_ext.plants.algorithm import ModelBased
 from sb3_ext.plants.identification import excitation
 from sb3_ext.plants.replay import Sequences
 from sb3_ext.plants.terms import Pessimism
-from sb3_ext.plants.validation import check_schedule, given
+from sb3_ext.plants.validation import check_sampling, check_schedule, given
 from sb3_ext.world.model import default_width
 
 
@@ -84,6 +83,7 @@ class MBSAC(ModelBased, CompiledSAC):
     :param move_cost: What a squared move of an action costs, in the reward's units: one number, or one for each.
     :param backup_policy: The controller that takes over where the shield finds no safe action. By default ``warmup_policy``.
     :param shield: Where there are limits, look ahead in the model before each real action, and overrule an unsafe one.
+    :param max_outage: The steps that the plant may go without a new action. The shield admits only what is safe that long.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"MlpPolicy": MBSACPolicy, "MultiInputPolicy": MBSACPolicy}
@@ -161,6 +161,7 @@ class MBSAC(ModelBased, CompiledSAC):
         move_cost: float | Sequence[float] | None = None,
         backup_policy: FunctionLike | None = None,
         shield: bool = True,
+        max_outage: int = 0,
     ) -> None:
         self._train_freq_by_rule = train_freq is None
         train_freq = defaults.train_freq(gradient_steps) if train_freq is None else train_freq
@@ -180,13 +181,9 @@ class MBSAC(ModelBased, CompiledSAC):
         check_schedule("real_ratio", self.real_ratio, 0, 1)
         for name in given(self, "rollout_length", "learning_rate"):
             check_schedule(name, getattr(self, name), 1 if name == "rollout_length" else 0)
-        refuse_unknown([self.sampling or "ds"], ("ds", "ts1"), "sampling")
         if self.pessimism != "auto":
             require_between("pessimism", self.pessimism, 0, math.inf)
-        if self.aleatoric_noise and self.model_type == "deterministic":
-            raise ValueError('aleatoric_noise=True needs a model that predicts noise, not model_type="deterministic".')
-        if self.sampling == "ts1" and self.model_type == "gp":
-            raise ValueError('sampling="ts1" draws ensemble members, and model_type="gp" has none. Use sampling="ds".')
+        check_sampling(self.sampling, self.aleatoric_noise, self.model_type)
         if self._has_limits() and not self._uses_model():
             raise ValueError("Limits are kept by the model, and real_ratio=1 fits none.")
 

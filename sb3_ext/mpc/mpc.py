@@ -21,6 +21,7 @@ from sb3_ext.plants import accuracy, gate, questions, validation
 from sb3_ext.plants.algorithm import ModelBased
 from sb3_ext.plants.planner import Planner, Situation
 from sb3_ext.plants.replay import Sequences
+from sb3_ext.plants.shield import Watch
 from sb3_ext.world import training
 from sb3_ext.world.ensemble import Ensemble
 
@@ -81,6 +82,7 @@ class MPC(ModelBased):
         warmup_policy: FunctionLike | None = None,
         backup_policy: FunctionLike | None = None,
         shield: bool = True,
+        max_outage: int = 0,
         action_noise: ActionNoise | None = None,
         model_type: Literal["heteroscedastic", "homoscedastic", "deterministic", "gp"] = "heteroscedastic",
         model_kwargs: dict[str, Any] | None = None,
@@ -131,9 +133,11 @@ class MPC(ModelBased):
         self._usual_moves = self._usual_moves or data.steps.action.diff(dim=0).abs().mean(0).nan_to_num(0.0).tolist()
         return data
 
-    def _watch(self) -> gate.Watch | None:
+    def _watch(self) -> Watch | None:
+        if (watch := super()._watch()) is None or not self._is_trained() or self.backup_policy is not None:
+            return watch
         # The plan keeps the limits. The shield would judge its first action by what holding it does.
-        return None if self._is_trained() and self.backup_policy is None else super()._watch()
+        return watch._replace(backup_policy=None, is_planned=self.max_outage == 0)
 
     def _planner(self) -> Planner:
         task, world = self._task(), self.world_model

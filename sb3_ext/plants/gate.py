@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -13,23 +13,13 @@ from sb3_ext.common.arguments import FunctionLike
 from sb3_ext.common.feedback import ControllerBank, make_controller, pickled
 from sb3_ext.common.spaces import Batch
 from sb3_ext.plants import shield
-from sb3_ext.plants.limits import Penalty
+from sb3_ext.plants.reckoning import reckon
 from sb3_ext.plants.saved_functions import PYTHON, unpickle
+from sb3_ext.plants.shield import Watch
 from sb3_ext.plants.task import Task
 from sb3_ext.world.policy import WindowPolicy
 
-_CONTROLLERS, _TENSORS = ("warmup", "backup"), ("state", "last", "span")
-
-
-class Watch(NamedTuple):
-    """What the shield works with.
-
-    :param penalty: None while there is no model.
-    """
-
-    penalty: Penalty | None
-    backup_policy: FunctionLike | None
-    is_trained: bool
+_CONTROLLERS, _TENSORS = ("warmup", "backup"), ("state", "last", "span", "reckoning", "past")
 
 
 class Gate:
@@ -43,6 +33,9 @@ class Gate:
         self.last: Tensor | None = None
         # (2, environments, dim(a)) the least and the most of those and of any handed out since, which may have been applied.
         self.span: Tensor | None = None
+        # What ``reckon`` has made of the readings of the step under way, and of the step before.
+        self.reckoning: Tensor | None = None
+        self.past: Tensor | None = None
         # Whether an action is out whose outcome has not been reported.
         self.is_pending = False
         self.n_guarded = self.n_overruled = 0
@@ -62,7 +55,19 @@ class Gate:
 
     def reset(self) -> None:
         """The environments are about to be."""
-        self.warmup = self.backup = self.state = self.last = self.span = None
+        self.warmup = self.backup = self.state = self.last = self.span = self.reckoning = self.past = None
+
+    def branch(self, is_starting: np.ndarray) -> "Gate":
+        """A gate that goes on from here and leaves this one as it is. Where an episode starts, it forgets the last one."""
+        assert self.state is not None
+        gate, is_starting = Gate(), np.broadcast_to(is_starting, len(self.state)).copy()
+        if self.backup is not None:
+            gate.backup = copy(self.backup)
+            gate.backup.bank = self.backup.bank.copies(range(len(is_starting)))
+            gate.backup.bank.reset(is_starting)
+        if self.past is not None:
+            gate.past = self.past.masked_fill(th.as_tensor(is_starting, device=self.past.device)[:, None], th.nan)
+        return gate
 
     def _backup(self, task: Task, source: FunctionLike | None, n_envs: int) -> shield.Backup | None:
         if self.backup is None and source is not None:
@@ -74,7 +79,7 @@ class Gate:
 
     def take_over(self, task: Task, obs: Tensor, last: Tensor, backup_policy: FunctionLike | None) -> None:
         """The plants are at rest under another's actions."""
-        self.state = task.policy.window.rest(obs, last)
+        self.state, self.past = task.policy.window.rest(obs, last), None
         self._hold(last)
         if (backup := self._backup(task, backup_policy, len(obs))) is not None:
             backup.take_over(task.raw(obs), task.policy.to_actions(last))
@@ -115,14 +120,15 @@ class Gate:
         """The vectors to apply in the states that were last seen. Where none is ``wanted``, the last are held."""
         assert self.state is not None and self.last is not None and self.span is not None
         reach, held = self._reach(task.policy), self.last.where(self.last.isfinite(), self.span[0])
+        self.reckoning = reckoning = None if watch is None else reckon(task, self.past, self.state)
         if wanted is None or not wanted.isfinite().all():
             if held.isnan().any():
                 raise ValueError("obs holds NaN or infinity, or the policy has given that, and there is no action to hold.")
             wanted, watch = held, None
         actions = wanted = wanted.clamp(*reach)
-        if watch is not None:
+        if watch is not None and reckoning is not None:
             backup = self._backup(task, watch.backup_policy, len(wanted))
-            actions = shield.guard(task, watch.penalty, self.state, wanted, reach, backup, watch.is_trained)
+            actions = shield.guard(task, watch, self.state, reckoning, wanted, reach, backup)
             self.n_guarded += len(actions)
             self.n_overruled += int((actions != wanted).any(1).sum())
         self.span, self.is_pending = th.stack([self.span[0].fmin(actions), self.span[1].fmax(actions)]), True
@@ -138,7 +144,9 @@ class Gate:
         )
         following = window.shift(state, applied, next_obs) if state.shape[1] == window.size else window.rest(next_obs, applied)
         self.state = th.where(has_ended, window.start(next_obs), following)
-        self._hold(applied.masked_fill(has_ended, th.nan))
+        self._hold(last := applied.masked_fill(has_ended, th.nan))
+        self.past = None if self.reckoning is None else th.cat([self.reckoning.to(last), last], dim=1)
+        self.reckoning = None
         if self.warmup is not None:
             self.warmup.reset(dones)
         if self.backup is not None and self.backup.asked is not None:
@@ -157,15 +165,13 @@ def predict(
     deterministic: bool,
     propose: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-    """The policy's ``predict`` through a gate of the caller's own, whose backup travels at the end of the state.
+    """The policy's ``predict`` through a gate of the caller's own, whose memory travels at the end of the state.
 
     :param propose: Gives the vectors in the policy's place.
     """
     gate, policy = Gate(), task.policy
     if state is not None and state[-1].dtype == object:
-        gate.backup, state = copy(state[-1][0]), state[:-1] or None
-        gate.backup.bank = gate.backup.bank.copies(range(len(gate.backup.bank.controllers)))
-        gate.backup.bank.reset(np.broadcast_to(np.asarray(episode_start, bool), len(gate.backup.bank.controllers)))
+        gate, state = state[-1][0].branch(np.asarray(episode_start, bool)), state[:-1] or None
 
     def guard(states: Tensor, wanted: Tensor) -> Tensor:
         last, has_last = policy.window.last_action(states) if policy.window.n_actions > 0 else (wanted, wanted > 1)
@@ -176,4 +182,4 @@ def predict(
         return actions
 
     actions, state = policy.predict(obs, state, episode_start, deterministic, guard)
-    return actions, state if gate.backup is None else (*(state or ()), np.array([gate.backup]))
+    return actions, state if watch is None else (*(state or ()), np.array([gate]))

@@ -22,11 +22,12 @@ from sb3_ext.offpolicy.compiler import UpdateRunner
 from sb3_ext.offpolicy.observations import Normalizer
 from sb3_ext.plants import accuracy, drift, goals, review, validation
 from sb3_ext.plants.forecast import Record
-from sb3_ext.plants.gate import Gate, Watch
+from sb3_ext.plants.gate import Gate
 from sb3_ext.plants.limits import LimitKeeper, Limits, parse_bounds
 from sb3_ext.plants.own_loop import OwnLoop
 from sb3_ext.plants.replay import Ledger, Replay, Sequences
 from sb3_ext.plants.saved_functions import Missing
+from sb3_ext.plants.shield import Watch
 from sb3_ext.plants.task import Task, user_function
 from sb3_ext.plants.terms import MoveCost
 from sb3_ext.world import training
@@ -80,6 +81,7 @@ class ModelLearner(ExtOffPolicy):
     move_cost: float | Sequence[float] | None
     backup_policy: FunctionLike | None
     shield: bool
+    max_outage: int
     _ledger: Ledger
     _reviewer: review.Reviewer
     _regimes: drift.Regimes
@@ -331,7 +333,7 @@ class ModelLearner(ExtOffPolicy):
             return None
         limits, world = self._task().limits, self.world_model
         penalty = self._keeper.penalty(limits, world) if limits is not None and world.n_fits > 0 else None
-        return Watch(penalty, self.backup_policy or self.warmup_policy, self._is_trained())
+        return Watch(penalty, self.backup_policy or self.warmup_policy, self.max_outage, self._is_trained())
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1

@@ -103,12 +103,14 @@ class Penalty(NamedTuple):
         return -hinge(self.limits.margins(*steps) / self.deviation + BACK_OFF) @ self.cost
 
 
+def pile_up(n_steps: int) -> float:
+    """The factor by which the model's errors grow in so many steps in which no action can answer them."""
+    return math.sqrt(max(n_steps / 2, 1))
+
+
 @th.no_grad()
 def margin_errors(limits: Limits, world: WorldModel, steps: Transitions) -> Tensor:
-    """(limits,) what the model's held-out errors do to the margins of these steps.
-
-    They pile up during a dead time, before any action can answer them.
-    """
+    """(limits,) what the model's held-out errors do to the margins of these steps, over the dead time."""
     margins = limits.of(steps)
     error = (
         limits.of(
@@ -119,7 +121,7 @@ def margin_errors(limits: Limits, world: WorldModel, steps: Transitions) -> Tens
         - margins
     )
     least = LEAST_ERROR * th.where(margins.std(0) > 0, margins.std(0), margins.abs().mean(0) + 1e-6)
-    return th.maximum(error.square().mean(0).sqrt(), least) * math.sqrt(max(world.window.n_actions / 2, 1))
+    return th.maximum(error.square().mean(0).sqrt(), least) * pile_up(world.window.n_actions)
 
 
 class LimitKeeper(Part):

@@ -13,6 +13,7 @@ from sb3_ext.offpolicy.compiler import eagerly
 from sb3_ext.offpolicy.losses import reach_chances
 from sb3_ext.plants.accuracy import mean_step
 from sb3_ext.plants.planner_maths import curvature, knots, quiet_weight, solve_qp
+from sb3_ext.plants.reckoning import least_jump
 from sb3_ext.plants.task import Task
 from sb3_ext.world.actions import Levels
 from sb3_ext.world.imagine import judge
@@ -72,12 +73,13 @@ class Planner:
         # Feedback answers what goes wrong later, so the errors that count stop growing.
         errors = task.world.errors_ahead[0]
         self.errors = errors[th.arange(horizon).clamp(max=min(horizon // 4, len(errors) - 1))]
-        self.n_failures = 0
+        self.least_jump, self.n_failures = least_jump(task.world), 0
 
     def next_load(self, load: Tensor, previous: Tensor, state: Tensor) -> Tensor:
-        """After the step between these two states."""
+        """After the step between these two states. A spike moves it no more than the least that counts as one."""
         error = state[:, : self.window.obs_size] - self.predict(previous, self.window.last_action(state)[0])
-        return load.lerp(error.where(~self.task.world.is_exogenous, 0.0), LOAD_FILTER)
+        error = error.where(~self.task.world.is_exogenous, 0.0)
+        return load.lerp(error.clamp(load - self.least_jump, load + self.least_jump), LOAD_FILTER)
 
     def roll(self, now: Situation, plans: Tensor) -> list[Tensor]:
         """(plans, horizon, ...) states, actions and next states."""

@@ -1,20 +1,24 @@
 """Looks ahead in the model before each real action, and overrules one that would break a limit."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from torch import Tensor
 
+from sb3_ext.common.arguments import FunctionLike
 from sb3_ext.common.controller_copies import copy_controller
 from sb3_ext.common.feedback import ControllerBank
 from sb3_ext.common.spaces import Batch, take
-from sb3_ext.plants.limits import Penalty
+from sb3_ext.plants.limits import Penalty, pile_up
+from sb3_ext.plants.reckoning import Whereabouts, whereabouts
 from sb3_ext.plants.task import Task
 from sb3_ext.world.actions import Actions
 from sb3_ext.world.imagine import Plan, unroll
 from sb3_ext.world.losses import novelty
+from sb3_ext.world.model import WorldModel
 
 # It looks this many steps past the window of actions, and stays this many deviations of the model's error, and as many of
 # its members' disagreement, inside a limit.
@@ -26,58 +30,92 @@ USUAL_ACTIONS, LEAST_SPREAD = 2.0, 0.02
 # A model without members is judged on this many draws.
 N_DRAWS = 4
 
+# Gives the plan for the later steps, from each row's first action.
+Sequel = Callable[[Tensor], Plan]
+# Gives the (n,) ``excess`` of some first actions.
+Judge = Callable[[Tensor], Tensor]
+
+
+class Watch(NamedTuple):
+    """What the shield works with.
+
+    :param penalty: None while there is no model to vouch for an action.
+    :param is_trained: Whether the warm-up is over. Until then the model knows too little to overrule the backup.
+    :param is_planned: Whether the wanted actions keep the limits by themselves, as long as the readings are right.
+    """
+
+    penalty: Penalty | None
+    backup_policy: FunctionLike | None
+    max_outage: int
+    is_trained: bool
+    is_planned: bool = False
+
+
+def doubt(world: WorldModel, state: Tensor, first: Tensor) -> Tensor:
+    """(n,) at least 1. The model errs more on a first step that is unlike the data, also where its members err alike."""
+    disagreement = novelty(world.predict(state.expand(len(first), -1), first).epistemic_std, world.familiar).exp()
+    distance = (first - world.usual_action(state[None])) / world.action_spread.clamp(min=LEAST_SPREAD)
+    return th.maximum(disagreement, distance.abs().amax(1) / USUAL_ACTIONS).square()
+
 
 @th.no_grad()
 def excess(
-    task: Task, penalty: Penalty, state: Tensor, first: Tensor, then: Callable[[Tensor], Plan], back_off: float = BACK_OFF
+    task: Task, watch: Watch, start: Whereabouts, first: Tensor, doubts: Tensor, back_off: float, then: Sequel
 ) -> Tensor:
     """(n,) how far each of (n, dim(a)) first actions would lead past the back-off, summed over the steps.
 
-    :param then: Gives the plan for the later steps, from each row's first action.
+    The plant stays under the action for as long as an outage may last, and the model's errors pile up meanwhile, as they
+    do while a reading is in doubt.
+
+    :param doubts: (n,) factors of the model's error.
     """
-    world, n_members = task.world, task.world.dynamics.n_elites or N_DRAWS
-    rows, n_steps = first.repeat_interleave(n_members, 0), LOOK_AHEAD + world.window.n_actions
-    later, deal, starts = (
-        then(rows),
-        world.dynamics.deal(len(rows), 0, th.Generator().manual_seed(0)),
-        state.expand(len(rows), -1),
-    )
-    states, actions = unroll(
-        task.frame(), world.predictor(), deal, starts, lambda i, seen: later(i, seen) if i else rows, n_steps
-    )
-    # The model errs more on a first step that is unlike the data, also where its members err alike.
-    disagreement = novelty(world.predict(starts, rows).epistemic_std, world.familiar).exp()
-    distance = ((rows - world.usual_action(state)) / world.action_spread.clamp(min=LEAST_SPREAD)).abs().amax(1) / USUAL_ACTIONS
-    doubt = th.maximum(disagreement, distance).square().repeat(n_steps)
-    margins = penalty.limits.margins(*(part.flatten(0, 1) for part in (states[:-1], actions, states[1:])))
-    margins = margins / penalty.deviation + back_off * doubt[:, None]
-    spread, mean = th.std_mean(margins.view(n_steps, len(first), n_members, -1), 2, correction=0)
-    return (mean + back_off * spread).clamp(min=0).sum((0, 2))
+    world, penalty, n_members = task.world, watch.penalty, task.world.dynamics.n_elites or N_DRAWS
+    assert penalty is not None
+    rows = first.repeat_interleave(n_members, 0).repeat(len(start.states), 1)
+    later, starts = then(rows), start.states.repeat_interleave(len(first) * n_members, 0)
+
+    def plan(step: int, seen: Tensor) -> Tensor:
+        return later(step, seen) if step > watch.max_outage else rows
+
+    deal = world.dynamics.deal(len(rows), 0, th.Generator().manual_seed(0))
+    n_steps = watch.max_outage + LOOK_AHEAD + world.window.n_actions
+    states, actions = unroll(task.frame(), world.predictor(), deal, starts, plan, n_steps)
+    margins = penalty.limits.margins(*(part.flatten(0, 1) for part in (states[:-1], actions, states[1:]))) / penalty.deviation
+    spread, mean = th.std_mean(margins.view(n_steps * len(start.states), len(first), n_members, -1), 2, correction=0)
+    dead_time, n_blind = world.window.n_actions, watch.max_outage + min(start.n_blind, LOOK_AHEAD)
+    piling = pile_up(dead_time + n_blind) / pile_up(dead_time)
+    return (mean + back_off * (spread + piling * doubts[:, None])).clamp(min=0).sum((0, 2))
 
 
-def alternatives(actions: Actions, wanted: Tensor, backup: Tensor | None) -> Tensor:
-    """(n, dim(a)) vectors, the nearest first: on the way to the backup's or, without one, to each end of each action."""
-    if backup is not None:
-        shares, ends = th.linspace(0, 1, N_BLENDS + 1)[1:-1], backup[None]
-    else:
-        axes = th.eye(len(wanted), dtype=th.bool, device=wanted.device)
-        # A little beyond 1, so that a choice is not tied with the one that was wanted.
-        shares, ends = th.linspace(0, 1, N_BLENDS // 2 + 1)[1:], th.cat([wanted.masked_fill(axes, end) for end in (-1, 1.001)])
-    blends = wanted.lerp(ends[None], shares.to(wanted)[:, None, None]).flatten(0, 1)
-    return actions.nearest(blends).clamp(-1, 1)
+def blends(actions: Actions, reach: Tensor, start: Tensor, ends: Tensor, n_blends: int = N_BLENDS) -> Tensor:
+    """(n, dim(a)) vectors within reach, on the way from the ``start`` to each of the (ends, dim(a))."""
+    shares = th.linspace(0, 1, n_blends + 1)[1:].to(start)
+    return actions.nearest(start.lerp(ends[None], shares[:, None, None]).flatten(0, 1)).clamp(*reach)
 
 
-def choose(judge: Callable[[Tensor], Tensor], wanted: Tensor, others: Tensor, backup: Tensor | None) -> Tensor:
-    """The wanted action if it is safe, or the nearest safe one of the others, or the backup's, or else the safest.
+def choose(judge: Judge, wanted: Tensor, candidates: Tensor) -> tuple[Tensor, bool]:
+    """The safest of the candidates, and of those the nearest to the wanted action, and whether it is safe."""
+    found = judge(candidates).nan_to_num(th.inf)
+    distances = (candidates - wanted).square().sum(1).masked_fill(found > found.min(), th.inf)
+    return candidates[distances.argmin()], bool(found.min() == 0)
 
-    :param judge: Gives the ``excess`` of some actions.
+
+def search(judge: Judge, actions: Actions, reach: Tensor, start: Tensor) -> tuple[Tensor, bool]:
+    """A safe action near the ``start``, or else the safest that is found, and whether it is safe.
+
+    One number at a time moves toward an end of its range. Those moves are coarse, so one is then taken back as far as is safe.
     """
-    if (own := judge(wanted[None])) == 0:
-        return wanted
-    candidates, found = th.cat([wanted[None], others]), th.cat([own, judge(others)])
-    if (found == 0).any():
-        return candidates[(candidates - wanted).square().sum(1).masked_fill(found > 0, th.inf).argmin()]
-    return candidates[found.argmin()] if backup is None else backup
+    axes, best = th.eye(len(start), dtype=th.bool, device=start.device), start
+    for _ in axes:
+        # A little beyond 1, so that a choice is not tied with the present one.
+        here, ends = best, th.cat([best.masked_fill(axes, end) for end in (-1, 1.001)])
+        best, is_safe = choose(judge, start, th.cat([here[None], blends(actions, reach, here, ends, N_BLENDS // 2)]))
+        if is_safe or th.equal(best, here):
+            break
+    if not is_safe or th.equal(best, start):
+        return best, is_safe
+    ends = start.where(axes, best)[best != start]
+    return choose(judge, start, th.cat([best[None], blends(actions, reach, best, ends)]))
 
 
 class Backup:
@@ -128,54 +166,74 @@ class Backup:
         self.bank.reset(dones)
 
 
-def guard(
-    task: Task, penalty: Penalty | None, states: Tensor, wanted: Tensor, reach: Tensor, backup: Backup | None, is_trained: bool
-) -> Tensor:
-    """The (environments, dim(a)) vectors to apply. A candidate is followed by the backup's actions.
+class Outlook(NamedTuple):
+    """What may follow the next action on one plant."""
 
-    Without a backup, it is followed by the policy's or is held, whichever is safer. A backup may overshoot too, so where its
-    own action is not safe, the nearest to it that is safe to hold takes its place. Failing that, it acts unless it
-    is expected to break a limit outright. Then the nearest that is not does, or the one that breaks it least.
+    task: Task
+    watch: Watch
+    backup: Backup | None
+    env: int
+    start: Whereabouts
 
-    :param penalty: None while there is no model to vouch for an action.
-    :param reach: (2, environments, dim(a)) the least and the most that the vectors may be.
-    :param is_trained: Whether the warm-up is over. Until then the model knows too little to overrule the backup.
+    def follow(self, first: Tensor) -> Plan:
+        """The backup's actions, or else the policy's."""
+        policy = self.task.policy
+        if self.backup is None:
+            return lambda step, rows: policy.decide(policy.outer_scale()(rows), deterministic=True)
+        bank = self.backup.continuations(self.env, policy.to_actions(first))
+        return lambda step, rows: policy.within_reach(policy.to_vectors(bank(self.task.raw(rows))), rows)
+
+    def judge(self, first: Tensor, may_hold: bool = False, doubts: bool = True, back_off: float = BACK_OFF) -> Tensor:
+        """The ``excess`` of these actions if they are followed or, where that may be and is safer, if they are held."""
+        factors = doubt(self.task.world, self.start.states[-1], first) if doubts else first.new_ones(len(first))
+        of = partial(excess, self.task, self.watch, self.start, first, factors, back_off)
+        found = of(self.follow)
+        return found.minimum(of(lambda held: lambda step, rows: held)) if may_hold and found.any() else found
+
+
+def decide(outlook: Outlook, wanted: Tensor, fallback: Tensor | None, reach: Tensor) -> Tensor:
+    """The wanted action if it is safe, or else the nearest safe one on the way to the backup's or, without one, anywhere.
+
+    A backup may overshoot too. The nearest to its action is then sought that keeps the back-off, however unusual that is.
+    Failing that, the backup acts unless it is expected to break a limit outright.
+
+    While a reading is in doubt, an action must be safe whether that is right or wrong. If none is, it is taken to be wrong.
+
+    :param fallback: The backup's action.
     """
-    policy = task.policy
-    backups = None if backup is None else policy.to_vectors(backup.propose(task.raw(states))).clamp(*reach)
-    if penalty is None:
+    actions, start, judge = outlook.task.policy.actions, outlook.start, partial(outlook.judge, may_hold=fallback is None)
+    if judge(wanted[None]) == 0:
+        return wanted
+    if fallback is None:
+        found, is_safe = search(judge, actions, reach, wanted)
+    else:
+        found, is_safe = choose(judge, wanted, blends(actions, reach, wanted, fallback[None]))
+        if not is_safe and not outlook.watch.is_trained:
+            return fallback
+        if not is_safe:
+            found, is_safe = search(partial(judge, may_hold=True, doubts=False), actions, reach, fallback)
+    if not is_safe and len(start.states) > 1:
+        return decide(outlook._replace(start=start._replace(states=start.states[-1:])), wanted, fallback, reach)
+    if is_safe or fallback is None:
+        return found
+    return search(partial(judge, doubts=False, back_off=0), actions, reach, fallback)[0]
+
+
+def guard(
+    task: Task, watch: Watch, states: Tensor, reckoning: Tensor, wanted: Tensor, reach: Tensor, backup: Backup | None
+) -> Tensor:
+    """The (environments, dim(a)) vectors to apply.
+
+    :param reckoning: From ``reckon``.
+    :param reach: (2, environments, dim(a)) the least and the most that the vectors may be.
+    """
+    backups = None if backup is None else task.policy.to_vectors(backup.propose(task.raw(states))).clamp(*reach)
+    if watch.penalty is None:
         return wanted if backups is None else backups
-
-    def one(env: int) -> Tensor:
-        def then(first: Tensor) -> Plan:
-            if backup is None:
-                return lambda step, rows: policy.decide(policy.outer_scale()(rows), deterministic=True)
-            bank = backup.continuations(env, policy.to_actions(first))
-            return lambda step, rows: policy.within_reach(policy.to_vectors(bank(task.raw(rows))), rows)
-
-        def if_held(first: Tensor) -> Tensor:
-            return excess(task, penalty, state, first, lambda held: lambda step, rows: held)
-
-        def judge(first: Tensor) -> Tensor:
-            found = excess(task, penalty, state, first, then)
-            return found.minimum(if_held(first)) if backup is None and found.any() else found
-
-        def moves(start: Tensor, end: Tensor | None) -> Tensor:
-            return alternatives(policy.actions, start, end).clamp(*reach[:, env])
-
-        def toward(fallback: Tensor | None) -> Tensor:
-            return choose(judge, wanted[env], moves(wanted[env], fallback), fallback)
-
-        state = states[env, None]
-        if backups is not None:
-            best = toward(own := backups[env])
-            if not (is_trained and best is own and judge(own[None]) > 0):
-                return best
-            others = moves(own, None)
-            last_resort = choose(lambda first: excess(task, penalty, state, first, then, back_off=0), own, others, None)
-            return choose(if_held, own, others, last_resort)
-        # The moves toward the ends are coarse, so the best of them stands in for a backup's action.
-        best = toward(None)
-        return best if th.equal(best, wanted[env]) else toward(best)
-
-    return th.stack([one(env) for env in range(len(states))])
+    vectors = wanted.clone()
+    for env, state in enumerate(states):
+        start = whereabouts(task.world, state, reckoning[env])
+        if not watch.is_planned or len(start.states) > 1:
+            own = None if backups is None else backups[env]
+            vectors[env] = decide(Outlook(task, watch, backup, env, start), wanted[env], own, reach[:, env])
+    return vectors

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ext.common.arguments import (
+    refuse_unknown,
     require_between,
     require_booleans,
     require_count,
@@ -30,6 +31,15 @@ def check_schedule(name: str, value: ScheduleLike, low: float, high: float = mat
     schedule = make_schedule(value, name)
     for progress_remaining in (1.0, 0.5, 0.0):
         require_between(name, float(schedule(progress_remaining)), low, high)
+
+
+def check_sampling(sampling: str | None, aleatoric_noise: bool | None, model_type: str) -> None:
+    """Raise unless this kind of model can take its imagined steps in that way."""
+    refuse_unknown([sampling or "ds"], ("ds", "ts1"), "sampling")
+    if aleatoric_noise and model_type == "deterministic":
+        raise ValueError('aleatoric_noise=True needs a model that predicts noise, not model_type="deterministic".')
+    if sampling == "ts1" and model_type == "gp":
+        raise ValueError('sampling="ts1" draws ensemble members, and model_type="gp" has none. Use sampling="ds".')
 
 
 def given(model: Any, *names: str) -> list[str]:
@@ -73,7 +83,8 @@ def move_costs(move_cost: Any, space: spaces.Space) -> list[float]:
 def check_settings(model: Any) -> None:
     """Raise a ``ValueError`` that names a setting without meaning."""
     require_integers(model, 1, "buffer_size", "model_batch_size", *given(model, "model_train_freq", "model_gradient_steps"))
-    require_integers(model, 0, "learning_starts")
+    require_integers(model, 0, "learning_starts", "max_outage")
+    require_between("max_outage", model.max_outage, 0, MAX_HISTORY)
     require_booleans(model, "calibrate", "shield")
     require_between("holdout_ratio", model.holdout_ratio, 0.01, 0.5)
     for name in given(model, "model_learning_rate"):

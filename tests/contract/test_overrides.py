@@ -121,6 +121,7 @@ CONTEXT = dict(
     sde_sample_freq=dict(use_sde=True),
     shield=dict(observation_limits={2: (-3, 3)}),
     backup_policy=dict(observation_limits={2: (-3, 3)}),
+    max_outage=dict(observation_limits={2: (-3, 3)}),
 )
 
 

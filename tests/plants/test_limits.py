@@ -15,6 +15,7 @@ from sb3_ext.offpolicy.observations import ObservationLayout
 from sb3_ext.plants import shield, views
 from sb3_ext.plants.limits import LimitKeeper, hinge, parse_bounds
 from sb3_ext.viewing import ViewOptions
+from sb3_ext.world.actions import make_actions
 from tests.algorithms import tiny
 from tests.plants import PI, AsController, Heater, drive, logs, record
 from tests.support import SignalAt, differences, logged
@@ -93,10 +94,16 @@ def test_the_shield_keeps_the_limit_under_a_policy_that_would_break_it(trained, 
     assert not is_kept or tags["limits/overruled"][-1][1] > 0.5
 
 
-@pytest.mark.parametrize(("most", "backup", "chosen"), [(0.9, -1.0, 0.5), (0.1, -1.0, 0), (-5, -1.0, -1), (-5, None, -0.5)])
-def test_the_nearest_safe_action_is_taken_then_the_backups_then_the_safest(most, backup, chosen):
-    others, backup = th.tensor([[-0.5], [0.25], [0.0]]), backup and th.tensor([backup])
-    assert shield.choose(lambda first: (first[:, 0] - most).clamp(min=0), th.tensor([0.5]), others, backup) == chosen
+@pytest.mark.parametrize(("most", "chosen"), [(0.9, (0.25, True)), (0.1, (0, True)), (-5, (-0.5, False))])
+def test_the_nearest_safe_action_is_taken_or_else_the_safest(most, chosen):
+    candidates = th.tensor([[-0.5], [0.25], [0.0]])
+    assert shield.choose(lambda first: (first[:, 0] - most).clamp(min=0), th.tensor([0.5]), candidates) == chosen
+
+
+def test_the_search_moves_every_action_that_is_unsafe_and_no_other():
+    actions, reach, most = make_actions(Box(-1, 1, (3,)), None, "cpu"), th.tensor([[-1.0], [1.0]]), th.tensor([0.2, 1, 0.6])
+    found, is_safe = shield.search(lambda first: (first - most).clamp(min=0).sum(1), actions, reach, th.ones(3))
+    assert is_safe and (found <= most).all() and found.tolist() == pytest.approx(most.tolist(), abs=0.21) and found[1] == 1
 
 
 @pytest.mark.parametrize("is_trained", [True, False])
@@ -104,7 +111,9 @@ def test_a_backup_that_would_break_the_limit_is_overruled_once_the_warm_up_is_ov
     trained.save("model", with_steps=True)
     model = MBSAC.load("model", gradient_steps=0, backup_policy=lambda obs: np.float32([320]))
     guard = shield.guard
-    with patch.object(shield, "guard", lambda *arguments: guard(*arguments[:-1], is_trained)):
+    with patch.object(
+        shield, "guard", lambda task, watch, *others: guard(task, watch._replace(is_trained=is_trained), *others)
+    ):
         drive(model, Cool(), 10)
     assert (model.replay_buffer.next_observations[600:610].max() < LIMIT) == is_trained
 
