@@ -251,7 +251,7 @@ class ModelBased(ModelLearner):
     def act(self, obs: Batch, deterministic: bool = False, *, last_action: np.ndarray | None = None) -> np.ndarray:
         """The action to try next. Call ``observe`` once it has been applied. ``predict`` acts without learning.
 
-        :param obs: If it is not finite, the last action is held.
+        :param obs: If it is not finite, the last action is held, unless that would break a limit.
         :param last_action: The one that the plant is at rest under, to take it over from another controller without a bump.
         """
         self._loop.check_turn()

@@ -116,19 +116,22 @@ class Gate:
             self.warmup = ControllerBank(make_controller(source, "warmup_policy"), len(states), shape, "warmup_policy")
         return task.policy.to_vectors(self.warmup(task.raw(states)))
 
-    def admit(self, task: Task, wanted: Tensor | None, watch: Watch | None) -> Tensor:
-        """The vectors to apply in the states that were last seen. Where none is ``wanted``, the last are held."""
+    def admit(self, task: Task, wanted: Tensor | None, watch: Watch | None, holds: Tensor | None = None) -> Tensor:
+        """The vectors to apply in the states that were last seen. Where none is ``wanted``, the last are.
+
+        :param holds: (environments, 1) whether the wanted one is the last, for want of a reading.
+        """
         assert self.state is not None and self.last is not None and self.span is not None
         reach, held = self._reach(task.policy), self.last.where(self.last.isfinite(), self.span[0])
-        self.reckoning = reckoning = None if watch is None else reckon(task, self.past, self.state)
+        holds = th.zeros_like(held[:, :1], dtype=th.bool) if holds is None else holds
         if wanted is None or not wanted.isfinite().all():
             if held.isnan().any():
                 raise ValueError("obs holds NaN or infinity, or the policy has given that, and there is no action to hold.")
-            wanted, watch = held, None
+            wanted, holds = held, th.ones_like(holds)
         actions = wanted = wanted.clamp(*reach)
-        if watch is not None and reckoning is not None:
-            backup = self._backup(task, watch.backup_policy, len(wanted))
-            actions = shield.guard(task, watch, self.state, reckoning, wanted, reach, backup)
+        if watch is not None:
+            backup, self.reckoning = self._backup(task, watch.backup_policy, len(wanted)), reckon(task, self.past, self.state)
+            actions = shield.guard(task, watch, backup, shield.Request(self.state, self.reckoning, wanted, holds, reach))
             self.n_guarded += len(actions)
             self.n_overruled += int((actions != wanted).any(1).sum())
         self.span, self.is_pending = th.stack([self.span[0].fmin(actions), self.span[1].fmax(actions)]), True
@@ -173,11 +176,11 @@ def predict(
     if state is not None and state[-1].dtype == object:
         gate, state = state[-1][0].branch(np.asarray(episode_start, bool)), state[:-1] or None
 
-    def guard(states: Tensor, wanted: Tensor) -> Tensor:
+    def guard(states: Tensor, wanted: Tensor, holds: Tensor) -> Tensor:
         last, has_last = policy.window.last_action(states) if policy.window.n_actions > 0 else (wanted, wanted > 1)
         gate.state = states
         gate._hold(last.where(has_last, th.nan))
-        actions = gate.admit(task, wanted if propose is None else propose(states), watch)
+        actions = gate.admit(task, wanted if propose is None else wanted.where(holds, propose(states)), watch, holds)
         gate.commit(policy, actions, states[:, : policy.layout.size], np.zeros(len(states), bool))
         return actions
 

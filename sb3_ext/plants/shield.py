@@ -23,6 +23,8 @@ from sb3_ext.world.model import WorldModel
 # It looks this many steps past the window of actions, and stays this many deviations of the model's error, and as many of
 # its members' disagreement, inside a limit.
 LOOK_AHEAD, BACK_OFF = 15, 3.0
+# An action that is held for want of a reading need only stay this many inside.
+HOLDING = 1.5
 N_BLENDS = 8
 # Beyond this many deviations from what the data did in such a state, an action is held further from a limit. The least
 # deviation lets a controller without noise be left, a little at a time.
@@ -219,21 +221,34 @@ def decide(outlook: Outlook, wanted: Tensor, fallback: Tensor | None, reach: Ten
     return search(partial(judge, doubts=False, back_off=0), actions, reach, fallback)[0]
 
 
-def guard(
-    task: Task, watch: Watch, states: Tensor, reckoning: Tensor, wanted: Tensor, reach: Tensor, backup: Backup | None
-) -> Tensor:
-    """The (environments, dim(a)) vectors to apply.
+class Request(NamedTuple):
+    """What the gate asks of the shield, with a row for each environment.
 
     :param reckoning: From ``reckon``.
+    :param holds: Whether the wanted vector is the last one, for want of a reading.
     :param reach: (2, environments, dim(a)) the least and the most that the vectors may be.
     """
+
+    states: Tensor
+    reckoning: Tensor
+    wanted: Tensor
+    holds: Tensor
+    reach: Tensor
+
+
+def guard(task: Task, watch: Watch, backup: Backup | None, request: Request) -> Tensor:
+    """The (environments, dim(a)) vectors to apply. One that is held stays, unless it is about to break a limit."""
+    states, reckoning, wanted, holds, reach = request
     backups = None if backup is None else task.policy.to_vectors(backup.propose(task.raw(states))).clamp(*reach)
     if watch.penalty is None:
-        return wanted if backups is None else backups
+        return wanted if backups is None else wanted.where(holds, backups)
     vectors = wanted.clone()
     for env, state in enumerate(states):
-        start = whereabouts(task.world, state, reckoning[env])
-        if not watch.is_planned or len(start.states) > 1:
-            own = None if backups is None else backups[env]
-            vectors[env] = decide(Outlook(task, watch, backup, env, start), wanted[env], own, reach[:, env])
+        outlook = Outlook(task, watch, backup, env, whereabouts(task.world, state, reckoning[env]))
+        if holds[env]:
+            stays = not watch.is_trained or outlook.judge(wanted[env, None], True, doubts=False, back_off=HOLDING) == 0
+        else:
+            stays = watch.is_planned and len(outlook.start.states) == 1
+        if not stays:
+            vectors[env] = decide(outlook, wanted[env], None if backups is None else backups[env], reach[:, env])
     return vectors

@@ -20,8 +20,8 @@ from sb3_ext.world.history import Window, widened
 # The work of a fit grows with the square of a state's size.
 MAX_STATE_SIZE = 4096
 
-# From states in the environment's units and the wanted vectors to those that are to be applied.
-Guard = Callable[[Tensor, Tensor], Tensor]
+# From states in the environment's units, the wanted vectors and whether each is only held, to those that are to be applied.
+Guard = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class WindowPolicy(BasePolicy):
@@ -151,14 +151,14 @@ class WindowPolicy(BasePolicy):
             last, held, flag = carried[0].split([self.window.size, self.action_dim, 1], dim=1)
             following = self.window.shift(last, held, th.where(is_read, flat, last[:, :n]))
             state = th.where(flag > 0, following, self.window.start(flat))
-        action = self.decide(state, deterministic)
+        action, holds = self.decide(state, deterministic), th.zeros_like(is_read[:, :1])
+        if carried:
+            holds = (flag > 0) & (is_read.float().amin(1, keepdim=True) == 0)
+            action = th.where(holds, held, action)
         if guard is not None:
             outer = self.outer_scale()
-            action = guard(outer.mean + outer.std * state, action)
-        if not carried:
-            return action, ()
-        action = th.where((flag > 0) & (is_read.float().amin(1, keepdim=True) == 0), held, action)
-        return action, (th.cat([state, action, th.ones_like(flag)], dim=1),)
+            action = guard(outer.mean + outer.std * state, action, holds)
+        return action, (th.cat([state, action, th.ones_like(flag)], dim=1),) if carried else ()
 
     def step(
         self, obs: PyTorchObs, carried: tuple[Tensor, ...], deterministic: bool = False

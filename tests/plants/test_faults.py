@@ -8,7 +8,7 @@ from sb3_ext import MBSAC, MPC
 from sb3_ext.plants.reckoning import is_doubtful
 from tests.plants import AsController, Heater, record
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data may not support", "ignore:A reading of", "ignore:The reading of")
+pytestmark = pytest.mark.filterwarnings("ignore:The data may not support", "ignore:A reading", "ignore:The reading of")
 
 LIMIT = 308.0
 SETTINGS = dict(
@@ -97,6 +97,17 @@ def test_a_spike_breaks_no_limit(saved, reading):
 
     found = temperatures(Acting(saved()), spiking)
     assert found.min() > 300 and found.max() < LIMIT
+
+
+@pytest.mark.parametrize("use", [Acting, AsController], ids=["act", "predict"])
+def test_without_a_reading_the_last_action_is_held_unless_that_would_break_a_limit(saved, use):
+    def missing_from(first_missing):
+        return lambda step, obs, first: obs * np.nan if step >= first_missing else obs
+
+    controller, actions = use(saved(max_action_change=50)), []
+    temperatures(lambda obs: actions.append(controller(obs)) or actions[-1], missing_from(6))
+    assert np.ptp(actions[5:]) == 0 and temperatures(use(saved(max_action_change=50)), missing_from(1)).max() < LIMIT
+    assert temperatures(use(saved(max_action_change=50, shield=False)), missing_from(1)).max() > LIMIT
 
 
 def test_an_outage_breaks_no_limit_if_its_length_is_stated(saved):
