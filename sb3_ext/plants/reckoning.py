@@ -18,7 +18,7 @@ JUMP = 10.0
 class Whereabouts(NamedTuple):
     """
     :param states: (n, size) those that the plant may be in, the likeliest last.
-    :param n_blind: The steps for which that one has been followed in the model.
+    :param n_blind: The steps for which a frozen reading has been followed in the model.
     """
 
     states: Tensor
@@ -45,7 +45,7 @@ def is_doubtful(obs: Tensor, read: Tensor, believed: Tensor, is_far: Tensor) -> 
 
 @th.no_grad()
 def reckon(task: Task, past: Tensor | None, states: Tensor) -> Tensor:
-    """A row for each plant: its readings, its state with predictions for those in doubt, and for how many steps any was.
+    """A row for each plant: its readings, its state with predictions for those in doubt, and for how many steps any froze.
 
     Columns that are exogenous or that seldom change are never in doubt.
 
@@ -60,21 +60,25 @@ def reckon(task: Task, past: Tensor | None, states: Tensor) -> Tensor:
     frame, goes_on = task.frame(), action[:, :1].isfinite()
     expected = step(frame, world.predictor(), None, before, action.nan_to_num(0.0))[:, :n]
     is_watched, is_far = goes_on & (frame.units.change_std > 0) & ~world.is_held, (obs - expected).abs() > least_jump(world)
-    in_doubt = is_watched & is_doubtful(obs, read, before[:, :n], is_far)
-    for column in (in_doubt & is_far & (obs == read)).nonzero()[:, 1].tolist():
+    in_doubt, is_frozen = is_watched & is_doubtful(obs, read, before[:, :n], is_far), is_watched & (obs == read)
+    for column in (is_frozen & is_far).nonzero()[:, 1].tolist():
         warnings.warn(
             f"The reading of {task.policy.layout.name(column)} seems to have frozen. The shield follows it in the model, "
             "which grows less accurate the longer that lasts.",
             stacklevel=2,
         )
     reckoned = window.shift(before, action, expected.where(in_doubt, obs))
-    return th.cat([obs, reckoned, (n_blind + 1) * in_doubt.any(1, keepdim=True)], dim=1).where(goes_on, as_read)
+    return th.cat([obs, reckoned, (n_blind + 1) * is_frozen.any(1, keepdim=True)], dim=1).where(goes_on, as_read)
 
 
 def whereabouts(world: WorldModel, state: Tensor, reckoning: Tensor) -> Whereabouts:
     """From one plant's state as it was read, and its row of ``reckon``."""
-    reckoned, errors = reckoning[world.window.obs_size : -1], _errors(world)
+    n, errors = world.window.obs_size, _errors(world)
+    reckoned, n_blind = reckoning[n:-1], int(reckoning[-1])
     # The shield's back-off allows for so small a difference.
     if ((state - reckoned).abs() <= world.window.spread(errors, errors, th.inf, th.inf)).all():
         return Whereabouts(state[None], 0)
-    return Whereabouts(th.stack([state, reckoned]), int(reckoning[-1]))
+    # A jump to where the plant has been before may well be real, as after an outage.
+    jumped, is_known = state[:n] != reckoned[:n], (world.seen[0] <= state[:n]) & (state[:n] <= world.seen[1])
+    is_real = n_blind == 0 and jumped.any() and is_known[jumped].all()
+    return Whereabouts(th.stack([reckoned, state] if is_real else [state, reckoned]), n_blind)

@@ -199,7 +199,7 @@ def decide(outlook: Outlook, wanted: Tensor, fallback: Tensor | None, reach: Ten
     A backup may overshoot too. The nearest to its action is then sought that keeps the back-off, however unusual that is.
     Failing that, the backup acts unless it is expected to break a limit outright.
 
-    While a reading is in doubt, an action must be safe whether that is right or wrong. If none is, it is taken to be wrong.
+    While a reading is in doubt, an action must be safe whether that is right or wrong. If none is, the likelier counts.
 
     :param fallback: The backup's action.
     """

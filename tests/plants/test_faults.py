@@ -5,7 +5,7 @@ import pytest
 import torch as th
 
 from sb3_ext import MBSAC, MPC
-from sb3_ext.plants.reckoning import is_doubtful
+from sb3_ext.plants.reckoning import is_doubtful, whereabouts
 from tests.plants import AsController, Heater, record
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data may not support", "ignore:A reading", "ignore:The reading of")
@@ -108,6 +108,16 @@ def test_without_a_reading_the_last_action_is_held_unless_that_would_break_a_lim
     temperatures(lambda obs: actions.append(controller(obs)) or actions[-1], missing_from(6))
     assert np.ptp(actions[5:]) == 0 and temperatures(use(saved(max_action_change=50)), missing_from(1)).max() < LIMIT
     assert temperatures(use(saved(max_action_change=50, shield=False)), missing_from(1)).max() > LIMIT
+
+
+@pytest.mark.parametrize(("reading", "is_believed"), [(307.9, True), (9999, False), (302, False)])
+def test_only_a_jump_to_a_known_level_is_likelier_than_the_prediction(saved, reading, is_believed):
+    model = saved()
+    model.act([302])
+    model.observe([302], [310], 0.0, [reading], False, False)
+    model.act([reading])
+    states = whereabouts(model.world_model, model._gate.state[0], model._gate.reckoning[0]).states[:, 0].tolist()
+    assert states == pytest.approx([304.4, reading] if is_believed else [reading, 304.4], abs=0.3)
 
 
 def test_an_outage_breaks_no_limit_if_its_length_is_stated(saved):
