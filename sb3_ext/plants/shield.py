@@ -246,7 +246,7 @@ def guard(task: Task, watch: Watch, backup: Backup | None, request: Request) -> 
     for env, state in enumerate(states):
         outlook = Outlook(task, watch, backup, env, whereabouts(task.world, state, reckoning[env]))
         if holds[env]:
-            stays = not watch.is_trained or outlook.judge(wanted[env, None], True, doubts=False, back_off=HOLDING) == 0
+            stays = not (watch.is_trained and outlook.judge(wanted[env, None], True, doubts=False, back_off=HOLDING).any())
         else:
             stays = watch.is_planned and len(outlook.start.states) == 1
         if not stays:
