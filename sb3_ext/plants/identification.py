@@ -211,10 +211,12 @@ def choose_window(
     # A past also makes up for a regression's lack of power, so networks must confirm the gain.
     windows = [present, tried[1], best]
     kinds = [trial.by_regression(windows), trial.by_network(windows)]
+    models = [list(shares) for shares in zip(*kinds, strict=True)]
+    if own is not None:
+        models[0].append(trial.by_model(own, window))
 
     def least(index: int, n_folds: int = N_FOLDS) -> Tensor:
-        models = [kind[index] for kind in kinds] + ([trial.by_model(own, window)] if index == 0 and own is not None else [])
-        return pooled(th.stack(models), n_folds).amin(0)
+        return pooled(th.stack(models[index]), n_folds).amin(0)
 
     errors = th.stack([least(1), least(2)])
     index = windows.index(shortest(windows[1:], errors, errors))
