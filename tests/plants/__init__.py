@@ -31,6 +31,17 @@ class Heater(gym.Env):
         self.temperature, self.age = state
 
 
+class StartsAt(Heater):
+    def __init__(self, start):
+        super().__init__()
+        self.start = start
+
+    def reset(self, **options):
+        super().reset(**options)
+        self.temperature = self.start
+        return self._observe(), {}
+
+
 class PI:
     def __init__(self, proportional=0.5, integral=0.05):
         self.proportional, self.integral, self.total = proportional, integral, None

@@ -7,7 +7,7 @@ import torch as th
 from sb3_ext import HMBSAC
 from sb3_ext.plants import drift
 from tests.algorithms import CONTRACTS
-from tests.plants import Heater, drive, logs
+from tests.plants import Heater, StartsAt, drive, logs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data may not support")
 
@@ -52,19 +52,12 @@ def test_the_trend_of_errors_is_followed_where_the_steps_show_it_and_a_jump_is_n
     th.testing.assert_close(trend, th.tensor([[0.2, 0], [0.7, 0]]), atol=0.1, rtol=0)
 
 
-class StartsCool(Heater):
-    def reset(self, **options):
-        super().reset(**options)
-        self.temperature = 307.0
-        return self._observe(), {}
-
-
 def test_a_loaded_model_does_not_forget_its_terminations_or_its_rewards():
     data = logs(15)
     data["terminations"] = data["next_observations"][:, 0] > 314
     data["rewards"] = data["rewards"] - 1000 * data["terminations"]
     HMBSAC.from_spaces(*SPACES, **TINY | dict(model_gradient_steps=150)).learn_offline(data, 0).save("model")
-    model = HMBSAC.load("model", StartsCool(), gradient_steps=1, train_freq=20)
+    model = HMBSAC.load("model", StartsAt(307.0), gradient_steps=1, train_freq=20)
     n_fits = int(model.world_model.n_fits)
     result = model.learn(60).simulate([319], [[320.0]] * 2)
     assert model.world_model.n_fits > n_fits

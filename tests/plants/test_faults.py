@@ -1,12 +1,14 @@
 """The limits hold while a sensor has frozen or spikes, and while the plant cannot be reached."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch as th
 
 from sb3_ext import MBSAC, MPC
 from sb3_ext.plants.reckoning import is_doubtful, whereabouts
-from tests.plants import AsController, Heater, record
+from tests.plants import AsController, StartsAt, record
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data may not support", "ignore:A reading", "ignore:The reading of")
 
@@ -21,13 +23,8 @@ SETTINGS = dict(
 )
 
 
-class Cold(Heater):
-    """It starts so far below the limit that the quickest way there overshoots if it is kept up."""
-
-    def reset(self, **options):
-        super().reset(**options)
-        self.temperature = 302.0
-        return self._observe(), {}
+# It starts so far below the limit that the quickest way there overshoots if it is kept up.
+Cold = partial(StartsAt, 302.0)
 
 
 def eager(obs):

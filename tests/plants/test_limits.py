@@ -1,5 +1,6 @@
 """Limits, the cost of nearing them, the shield and its backup controller."""
 
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,7 +18,7 @@ from sb3_ext.plants.limits import LimitKeeper, hinge, parse_bounds
 from sb3_ext.viewing import ViewOptions
 from sb3_ext.world.actions import make_actions
 from tests.algorithms import tiny
-from tests.plants import PI, AsController, Heater, drive, logs, record
+from tests.plants import PI, AsController, Heater, StartsAt, drive, logs, record
 from tests.support import SignalAt, differences, logged
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data may not support")
@@ -28,13 +29,8 @@ SMALL = dict(
 )
 
 
-class Cool(Heater):
-    """It starts below the limit, and its best temperature lies above it."""
-
-    def reset(self, **options):
-        super().reset(**options)
-        self.temperature = 304.0
-        return self._observe(), {}
+# It starts below the limit, and its best temperature lies above it.
+Cool = partial(StartsAt, 304.0)
 
 
 def careful(obs, rng=None):
